@@ -1,0 +1,96 @@
+"""From LLVM assembly to a function in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from robustune.compiler import cache
+
+_LOCK = threading.Lock()  # LLVM's contexts are not safe across threads
+_NAMES = itertools.count()
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor, as LLVM names it."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def width(self) -> int:
+        """Doubles in a vector register."""
+        features = self.features.split(",")
+        return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.width == 8 or self.architecture == "aarch64" else 16
+
+
+@functools.cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@dataclass(frozen=True)
+class Function:
+    call: Any
+    library: Any  # the code is unloaded when this is dropped
+
+
+@functools.lru_cache(maxsize=256)
+def load(assembly: str, target: Target, vectorise: bool) -> Function:
+    """The module's `run`, from the disk cache if it is there."""
+    key = repr((assembly, target, vectorise, llvmlite.__version__, llvm.llvm_version_info))
+    with _LOCK:
+        jit = _jit()
+        code = cache.fetch(key, lambda: object_code(assembly, target, vectorise))
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = builder.export_symbol("run").link(jit, f"kernel{next(_NAMES)}")
+    return Function(_SIGNATURE(library["run"]), library)
+
+
+def object_code(assembly: str, target: Target, vectorise: bool) -> bytes:
+    """Machine code. The graph is already simplified, so a few passes do unless loops need SIMD."""
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="default"
+    )
+    context = llvm.create_context()
+    with llvm.parse_assembly(assembly, context) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = vectorise
+        options.loop_unrolling = False
+        builder = llvm.create_pass_builder(machine, options)
+        if vectorise:
+            passes = builder.getModulePassManager()
+        else:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+        return machine.emit_object(module)
+
+
+@functools.cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()

@@ -1,0 +1,115 @@
+"""What runs, in which order, and which values differ between lanes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from robustune.compiler.graph import Node
+from robustune.compiler.loops import Body
+
+
+class Schedule:
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self.roots = roots
+        self.live: set[Node] = set()
+        self._owners: dict[Node, tuple[Node, int]] = {}
+        self._reads: dict[Node, list[Node]] = {}
+        self._mark_live()
+        self.varying = self._find_varying()
+
+    def carries(self, loop: Node) -> list[tuple[int, Node, Node, Node]]:
+        """The number, variable, first value and next value of each variable that matters."""
+        body: Body = loop.attr
+        return [
+            (i, param, loop.args[1 + i], body.nexts[i])
+            for i, param in enumerate(body.params)
+            if param in self.live
+        ]
+
+    def top(self) -> list[Node]:
+        return self._ordered(node for node in self.live if node.level == 0)
+
+    def inside(self, loop: Node) -> list[Node]:
+        return self._ordered(n for n in loop.attr.inner if n in self.live and n.op != "param")
+
+    def ends(self, loop: Node) -> list[Node]:
+        """What must be ready when a pass ends."""
+        return [loop.attr.again, *(following for *_, following in self.carries(loop))]
+
+    def reads(self, node: Node) -> Sequence[Node]:
+        """The node's operands. For a loop, an array appears twice if its body reads it too."""
+        if node.op != "loop":
+            return node.args
+        if node not in self._reads:
+            used = {operand for inner in self.inside(node) for operand in self.reads(inner)}
+            free = [n for n in used.union(self.ends(node)) if n.level < node.attr.level]
+            firsts = [first for _, _, first, _ in self.carries(node)]
+            self._reads[node] = [node.args[0], *firsts, *sorted(free, key=lambda n: n.id)]
+        return self._reads[node]
+
+    def work(self, nodes: Iterable[Node]) -> int:
+        """The operations that run, counting one pass of each loop whose length is not known."""
+        return sum(
+            (node.attr.trips or 1) * self.work(self.inside(node)) if node.op == "loop" else 1
+            for node in nodes
+            if node.op != "const"
+        )
+
+    def _mark_live(self) -> None:
+        stack = list(self.roots)
+        while stack:
+            node = stack.pop()
+            if node in self.live:
+                continue
+            self.live.add(node)
+            if node.op == "loop":
+                self._owners.update({param: (node, i) for i, param in enumerate(node.attr.params)})
+                stack += [node.args[0], node.attr.again]
+            elif node.op == "result":
+                stack += [node.args[0].attr.params[node.attr], node.args[0]]
+            elif node.op == "param":
+                loop, i = self._owners[node]
+                stack += [loop.args[1 + i], loop.attr.nexts[i]]
+            else:
+                stack += node.args
+
+    def _find_varying(self) -> set[Node]:
+        """A loop varies if lanes may leave it at different times.
+
+        Its scalar variables need not: lanes that have left run on, and their results are kept.
+        """
+        infects: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.live:
+            sources: Sequence[Node] = node.args
+            if node.op == "loop":
+                sources = [node.args[0], node.attr.again]
+            elif node.op == "result":
+                sources = [node.args[0], node.args[0].attr.params[node.attr]]
+            elif node.op == "param":
+                loop, i = self._owners[node]
+                sources = [loop.args[1 + i], loop.attr.nexts[i], *[loop] * (node.size is not None)]
+            elif node.op == "any":
+                sources = []
+            for source in sources:
+                infects[source].append(node)
+        varying: set[Node] = set()
+        stack = [node for node in self.live if node.op == "lane"]
+        while stack:
+            node = stack.pop()
+            if node not in varying:
+                varying.add(node)
+                stack += infects[node]
+        return varying
+
+    def _ordered(self, nodes: Iterable[Node]) -> list[Node]:
+        """Oldest first, but a load goes ahead of the store that would overwrite its array."""
+        order: dict[Node, tuple[int, int]] = {}
+        overwritten: dict[Node, int] = {}
+        for node in sorted(nodes, key=lambda node: node.id):
+            order[node] = node.id, 0
+            if node.op == "store":
+                overwritten.setdefault(node.args[0], node.id)
+            elif node.op == "load" and node.args[1].id < overwritten.get(node.args[0], 0):
+                order[node] = overwritten[node.args[0]], -1
+        return sorted(order, key=order.__getitem__)

@@ -1,0 +1,108 @@
+"""The XLA executor: the same function under `jit` and `vmap`, a chunk of the batch at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from robustune.compiler.program import Arguments, Call, require_memory, summed_leaves
+
+_LARGEST_CHUNK = 256
+_CHUNK_BYTES = 2**28
+
+
+class XlaLoops:
+    """`capacity` is the most steps that can be retraced."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.step_bytes = 0  # what one item records on a step
+
+    def there_and_back(
+        self,
+        step: Callable[[Any, Any, Any], tuple[Any, Any]],
+        turn: Callable[[Any], Any],
+        first: Any,
+        steps: Any,
+    ) -> tuple[Any, Any]:
+        step, turn, first = jax.jit(step), jax.jit(turn), jax.tree.map(jnp.asarray, first)
+        self.step_bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(first))
+        unused = turn(first)
+
+        def there(k: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            state, tape = carry
+            return step(k, state, unused)[0], jax.tree.map(lambda t, x: t.at[k].set(x), tape, state)
+
+        def back(count: Any, later: Any) -> Any:
+            k = steps - 1 - count
+            return step(k, jax.tree.map(lambda t: t[k], tape), later)[1]
+
+        blank = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), first)
+        last, tape = lax.fori_loop(jnp.int64(0), steps, there, (first, blank))
+        return last, lax.fori_loop(jnp.int64(0), steps, back, turn(last))
+
+    @staticmethod
+    def each(fn: Callable[[Any], Any], rows: Any) -> Any:
+        return jax.vmap(fn)(rows)
+
+
+class XlaCall(Call):
+    backend = "xla"
+
+    def __init__(self, fn: Callable[..., Any], arguments: Arguments, summed: Any) -> None:
+        self.fn, self.arguments = fn, arguments
+        self.arrays = [leaf.array for leaf in arguments.leaves]
+        probe = XlaLoops(capacity=1)
+        results = jax.eval_shape(
+            functools.partial(self._one, probe), [leaf.item for leaf in arguments.leaves]
+        )
+        self.summed, self.tree = summed_leaves(results, summed), jax.tree.structure(results)
+        self.step_bytes = probe.step_bytes
+        self.item_bytes = sum(8 * result.size for result in jax.tree.leaves(results))
+        self.run = jax.jit(self._chunk, static_argnums=0)
+
+    def _one(self, loops: XlaLoops, leaves: list[Any]) -> Any:
+        return self.fn(loops, *jax.tree.unflatten(self.arguments.tree, leaves))
+
+    def _chunk(self, capacity: int, arrays: list[Any], real: Any) -> list[Any]:
+        axes = [0 if leaf.axes else None for leaf in self.arguments.leaves]
+        one = functools.partial(self._one, XlaLoops(capacity))
+        results = jax.tree.leaves(jax.vmap(one, (axes,), axis_size=len(real))(arrays))
+        return [
+            jnp.where(real, result.T, 0).T.sum(0) if summed else result
+            for result, summed in zip(results, self.summed, strict=True)
+        ]
+
+    def __call__(self, *leading: Any, steps: int = 1000) -> Any:
+        batch, count = self.arguments.batch, self.arguments.count
+        # Capacities are few and far apart, because each is compiled anew.
+        capacity = 8 ** math.ceil(math.log(max(steps, 512), 8)) if self.step_bytes else 1
+        item_bytes = capacity * self.step_bytes + self.item_bytes
+        require_memory(item_bytes, "One trajectory", "Shorten the duration, or sample more slowly.")
+        size = max(min(count, _LARGEST_CHUNK, _CHUNK_BYTES // max(item_bytes, 1)), 1)
+        arrays = [
+            np.asarray(new, old.dtype) for new, old in zip(leading, self.arrays, strict=False)
+        ]
+        arrays += self.arrays[len(arrays) :]
+        gathered: list[Any] = [0.0 if summed else [] for summed in self.summed]
+        for begin in range(0, count, size):
+            items = np.arange(begin, begin + size)
+            places = np.unravel_index(np.minimum(items, count - 1), batch or (1,))
+            chunk = [
+                array[tuple(places[axis] for axis in leaf.axes)]
+                for array, leaf in zip(arrays, self.arguments.leaves, strict=True)
+            ]
+            for i, result in enumerate(map(np.asarray, self.run(capacity, chunk, items < count))):
+                with np.errstate(all="ignore"):
+                    gathered[i] += result if self.summed[i] else [result[: count - begin]]
+        return self.tree.unflatten(
+            part if summed else np.concatenate(part).reshape(*batch, *part[0].shape[1:])
+            for part, summed in zip(gathered, self.summed, strict=True)
+        )
