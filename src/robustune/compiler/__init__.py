@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import jax
-
 from robustune.compiler.graph import Unsupported
 from robustune.compiler.native import Kernel, NativeCall
 from robustune.compiler.program import Arguments, Axes, Call, Loops, require_memory
@@ -32,11 +30,6 @@ class Program:
 
     def bind(self, *args: Any) -> Call:
         """Compile for these arguments if need be, and tie them in for calls that cost little."""
-        if not jax.config.read("jax_enable_x64"):
-            raise ValueError(
-                "JAX's 64-bit mode is off, so constants and results would be rounded to float32. "
-                'Turn it back on with jax.config.update("jax_enable_x64", True).'
-            )
         arguments = Arguments(args, self.batch_axes)
         if self.backend == "xla":
             return XlaCall(self.fn, arguments, self.summed)

@@ -1,0 +1,6 @@
+"""What is to be made small."""
+
+from robustune.costs.cost import Cost, Function, Step
+from robustune.costs.quadratic import Quadratic
+
+__all__ = ["Cost", "Function", "Quadratic", "Step"]

@@ -1,0 +1,120 @@
+"""What a cost sees, and costs written by users."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from robustune.describing import inputs
+from robustune.describing.leaves import pytree
+from robustune.describing.snapshot import snapshot
+
+
+class Step(NamedTuple):
+    """The `s` of `cost(s)`."""
+
+    t: Array  #: seconds
+    k: Array  #: the step's number, from 0
+    x: Array  #: the nominal state
+    y: Array  #: the output
+    u: Array  #: the commanded input
+    r: Array  #: the reference
+    w: Array  #: the disturbance
+    x_next: Array  #: the nominal state after this step
+    memory: Any  #: the policy's
+    params: Any  #: the policy's
+
+
+class End(NamedTuple):
+    """The `s` of a terminal cost, which follows the last input."""
+
+    t: Array
+    k: Array
+    x: Array
+    y: Array
+    r: Array
+    w: Array
+    memory: Any
+    params: Any
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A cost as the closed loop runs it: pytrees, each a function of `s`, to be added."""
+
+    parts: tuple[Any, ...]
+    never_negative: bool = False
+    goal: np.ndarray | None = None  # the state that it draws towards
+
+
+class Cost:
+    """A cost of one step. Costs, and functions of `s`, add with `+`."""
+
+    def terms(self, s: Step | End, name: str, plant: str) -> Terms:
+        """Checked against the shapes in `s`."""
+        raise NotImplementedError
+
+    def __add__(self, other: Cost | Callable[[Any], Any]) -> Cost:
+        return Sum(self, as_cost(other, "What is added to a cost"))
+
+    def __radd__(self, other: Any) -> Cost:
+        return self if isinstance(other, int) and other == 0 else self + other  # as `sum` begins
+
+
+@dataclass(frozen=True)
+class Sum(Cost):
+    first: Cost
+    second: Cost
+
+    def terms(self, s: Step | End, name: str, plant: str) -> Terms:
+        a, b = self.first.terms(s, name, plant), self.second.terms(s, name, plant)
+        goal = b.goal if a.goal is None else a.goal
+        return Terms(a.parts + b.parts, a.never_negative and b.never_negative, goal)
+
+    def __repr__(self) -> str:
+        return f"{self.first!r} + {self.second!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Cost):
+    """`fn(s, params)`, or `fn(s)` if there are no `params`. It returns one number.
+
+    The parameters are data, so costs that differ only in them share their compiled code.
+    """
+
+    fn: Callable[..., Any]
+    params: Any = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"fn must be a function fn(s, params), but it is {self.fn!r}.")
+        object.__setattr__(self, "params", inputs.tree(self.params, "params"))
+
+    def terms(self, s: Step | End, name: str, plant: str) -> Terms:
+        args = {"s": s} if self.params is None else {"s": s, "params": self.params}
+        traced = snapshot(self.fn, f"{name} (on {plant})", args, (), "one number: sum its terms")
+        return Terms((_Traced(traced, self.params),))
+
+
+@pytree
+class _Traced:
+    fn: Any
+    params: Any
+
+    def __call__(self, s: Step | End) -> Array:
+        return self.fn(s, self.params)
+
+
+def as_cost(cost: Any, name: str) -> Cost:
+    if isinstance(cost, Cost):
+        return cost
+    if callable(cost):
+        return Function(cost)
+    raise TypeError(
+        f"{name} must be a cost, such as costs.Quadratic(Q, R), or a function of s, but it is a "
+        f"{type(cost).__name__}."
+    )

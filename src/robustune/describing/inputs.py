@@ -1,0 +1,125 @@
+"""Turning what users type into read-only float64 arrays, or into an error that names the cause."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+MOST_STEPS = 10**9
+
+
+def require_64_bits() -> None:
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        raise ValueError(
+            "JAX's 64-bit mode is off, so constants and results would be rounded to float32. "
+            'Turn it back on with jax.config.update("jax_enable_x64", True).'
+        )
+
+
+def array(value: Any, name: str, *, infinite: bool = False) -> np.ndarray:
+    """A copy of the value. It must be finite, unless it may be `infinite`."""
+    try:
+        given = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths: {_brief(value)}.") from None
+    if given.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold real numbers, but it is {_brief(value)}.")
+    result = np.array(given, np.float64, order="C")
+    bad = np.isnan(result) if infinite else ~np.isfinite(result)
+    if bad.any():
+        place = np.argwhere(bad)[0].tolist()
+        raise ValueError(
+            f"{name}{place or ''} is {result[tuple(place)]}, but a finite number is needed. "
+            "Check where that value came from."
+        )
+    result.setflags(write=False)
+    return result
+
+
+def number(value: Any, name: str, *, positive: bool = False) -> float:
+    """One finite number, at least zero."""
+    given = array(value, name)
+    if given.size != 1:
+        raise ValueError(f"{name} must be one number, but it has shape {given.shape}.")
+    if given.item() < 0 or (positive and given.item() == 0):
+        raise ValueError(f"{name} is {given.item():g}; it must be {'above' if positive else 'at least'} 0.")
+    return given.item()
+
+
+def count(value: Any, name: str, least: int) -> int:
+    whole = isinstance(value, numbers.Real) and math.isfinite(value) and value % 1 == 0
+    if not whole or value < least:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number from {least} up.")
+    return int(value)
+
+
+def vector(value: Any, name: str, size: int, of: str, *, infinite: bool = False) -> np.ndarray:
+    """`size` numbers, given as one for all, a row or a column. `of` says what they stand for."""
+    given = array(value, name, infinite=infinite)
+    if given.ndim and (given.size != size or max(given.shape) != size):
+        raise ValueError(f"{name} has shape {given.shape}, but it needs {size}: one for each {of}.")
+    return np.broadcast_to(given.reshape(-1), size)
+
+
+def limits(value: Any, name: str) -> tuple[Any, Any]:
+    """`(low, high)`, where None stands for no limit."""
+    if not isinstance(value, tuple | list | np.ndarray | jax.Array) or len(value) != 2:
+        raise ValueError(f"{name} is {_brief(value)}, but it must be a pair (low, high).")
+    low, high = value
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+def require_ordered(low: np.ndarray, high: np.ndarray, name: str) -> None:
+    if np.any(low > high):
+        raise ValueError(f"{name} has a low limit above its high one: {low} and {high}. Swap them.")
+
+
+def tree(value: Any, name: str) -> Any:
+    """A pytree of arrays. A list that holds only numbers is one array."""
+    paths, structure = jax.tree.flatten_with_path(value, is_leaf=_is_list_of_numbers)
+    return structure.unflatten(array(x, name + jax.tree_util.keystr(path)) for path, x in paths)
+
+
+def samples(seconds: float, dt: float, name: str) -> tuple[int, float]:
+    """Whole samples, and the fraction of one that is left over."""
+    exact = seconds / dt
+    if exact > MOST_STEPS:
+        raise ValueError(
+            f"{name} is {seconds:g} s, which is {exact:.3g} steps of {dt:g} s; the limit is "
+            f"{MOST_STEPS:.0e}. Times are in seconds, not steps."
+        )
+    if abs(exact - round(exact)) <= 1e-9 + 4 * math.ulp(exact):
+        return round(exact), 0.0
+    return math.floor(exact), exact % 1
+
+
+def steps(duration: Any, dt: float) -> int:
+    whole, fraction = samples(number(duration, "duration", positive=True), dt, "duration")
+    if fraction or not whole:
+        nearest = " or ".join(f"{n * dt:.10g}" for n in (whole, whole + 1) if n)
+        raise ValueError(
+            f"duration is {float(duration):.10g} s, which is {whole + fraction:.10g} steps of "
+            f"{dt:g} s. It must be a whole number of steps: try {nearest}."
+        )
+    return whole
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n} {noun}{'' if n == 1 else 's'}"
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(x, numbers.Number) or _is_list_of_numbers(x) for x in value)
+    )
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,5 @@
+"""The systems to be controlled."""
+
+from robustune.plants.plant import Plant
+
+__all__ = ["Plant"]

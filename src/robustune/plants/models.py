@@ -1,0 +1,247 @@
+"""The equations of a plant, in the form that the closed loop runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from robustune.describing.inputs import counted
+from robustune.describing.leaves import Sparse, pytree, static
+from robustune.describing.snapshot import shaped, snapshot
+
+State = Any  # a pytree of arrays
+
+
+class Model:
+    """`step` gives the next state or, in continuous time, its rate of change."""
+
+    def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
+        raise NotImplementedError
+
+    def observe(self, t: Array, z: State, w: Array) -> Array:
+        """What the policy sees."""
+        raise NotImplementedError
+
+    def nominal(self, z: State) -> Array:
+        """What the cost sees."""
+        raise NotImplementedError
+
+    def lift(self, start: Array) -> State:
+        raise NotImplementedError
+
+    def realigned(self, z: State) -> State:
+        """The state after step 0, arranged as step 0 expects it."""
+        return z
+
+    def with_functions(self, functions: Snapshots | None) -> Model:
+        """With its user's functions replaced by what its core's `traced` made of them."""
+        return self
+
+    @property
+    def core(self) -> Equations | LinearEquations:
+        """The equations inside all wrappers."""
+        raise NotImplementedError
+
+    @property
+    def state_count(self) -> int:
+        return self.core.nx
+
+
+@pytree
+class Functions:
+    """A user's functions, before they are traced."""
+
+    f: Callable[..., Any] = static()
+    observe: Callable[..., Any] | None = static()
+    nominal: Callable[..., Any] | None = static()
+    lift: Callable[..., Any] | None = static()
+
+
+@pytree
+class Snapshots:
+    f: Any
+    observe: Any
+    nominal: Any
+    lift: Any
+
+
+@pytree
+class Equations(Model):
+    functions: Any
+    params: Any
+    nx: int = static()
+    nu: int = static()
+    nw: int = static()
+
+    def step(self, k: Array, t: Array, z: Array, u: Array, w: Array) -> Array:
+        return self.functions.f(t, z, jnp.concatenate([u, w]) if self.nw else u, self.params)
+
+    def observe(self, t: Array, z: Array, w: Array) -> Array:
+        observe = self.functions.observe
+        return z if observe is None else observe(t, z, w, self.params)
+
+    def nominal(self, z: Array) -> Array:
+        return z if self.functions.nominal is None else self.functions.nominal(z)
+
+    def lift(self, start: Array) -> Array:
+        return start if self.functions.lift is None else self.functions.lift(start)
+
+    def with_functions(self, functions: Snapshots | None) -> Model:
+        return dataclasses.replace(self, functions=functions)
+
+    def traced(self, name: str, start_size: int | None) -> Snapshots:
+        given, t, x = self.functions, shaped(), shaped(self.nx)
+        state = f"{counted(self.nx, 'number')}, one for each state (nx={self.nx})"
+        inputs = {"t": t, "x": x, "u": shaped(self.nu + self.nw), "params": self.params}
+        f = snapshot(given.f, f"{name}.f", inputs, (self.nx,), state)
+        sensed = {"t": t, "x": x, "w": shaped(self.nw), "params": self.params}
+        observe = given.observe and snapshot(given.observe, f"{name}.observe", sensed, None, "a vector")
+        nominal = given.nominal and snapshot(given.nominal, f"{name}.nominal", {"x": x}, None, "a vector")
+        if given.lift is None:
+            _require_start(name, start_size, self.nx)
+        start = {"x0": shaped(start_size or (nominal.size if nominal else self.nx))}
+        lift = given.lift and snapshot(given.lift, f"{name}.lift", start, (self.nx,), state)
+        return Snapshots(f, observe, nominal, lift)
+
+    @property
+    def core(self) -> Equations:
+        return self
+
+    @property
+    def ny(self) -> int:
+        return self.functions.observe.size if self.functions.observe else self.nx
+
+    @property
+    def nominal_size(self) -> int:
+        return self.functions.nominal.size if self.functions.nominal else self.nx
+
+    @property
+    def start_size(self) -> int:
+        return self.nominal_size if self.functions.lift else self.nx
+
+    @property
+    def reads_time(self) -> bool:
+        return any(fn.reads(0) for fn in (self.functions.f, self.functions.observe) if fn)
+
+
+@pytree
+class LinearEquations(Model):
+    """`B` acts on `(u, w)` and `D` on `w`. States past the first `nominal_size` are hidden."""
+
+    A: Any
+    B: Any
+    C: Any  # None if the policy sees the nominal state
+    D: Any  # None if zero
+    nu: int = static()
+    nw: int = static()
+    nx: int = static()
+    ny: int = static()
+    nominal_size: int = static()
+
+    reads_time = False
+
+    def step(self, k: Array, t: Array, z: Array, u: Array, w: Array) -> Array:
+        return self.A @ z + self.B @ (jnp.concatenate([u, w]) if self.nw else u)
+
+    def observe(self, t: Array, z: Array, w: Array) -> Array:
+        y = self.nominal(z) if self.C is None else self.C @ self.nominal(z)
+        return y if self.D is None else y + self.D @ w
+
+    def nominal(self, z: Array) -> Array:
+        return z if self.nx == self.nominal_size else z[: self.nominal_size]
+
+    def lift(self, start: Array) -> Array:
+        hidden = self.nx - self.nominal_size
+        return jnp.concatenate([start, np.zeros(hidden)]) if hidden else start
+
+    def traced(self, name: str, start_size: int | None) -> None:
+        _require_start(name, start_size, self.nominal_size)
+
+    def with_matrices(self, A: np.ndarray, B: np.ndarray) -> LinearEquations:
+        return dataclasses.replace(self, A=Sparse(A), B=Sparse(B), nx=len(A))
+
+    @property
+    def core(self) -> LinearEquations:
+        return self
+
+    @property
+    def start_size(self) -> int:
+        return self.nominal_size
+
+
+def _require_start(name: str, given: int | None, needed: int) -> None:
+    if given not in (None, needed):
+        raise ValueError(
+            f"The start has {counted(given or 0, 'number')}, but {name} has "
+            f"{counted(needed, 'state')}. Give one number for each state (in `starts`, one row for "
+            "each start), or give the plant a `lift` that maps the start to its own state."
+        )
+
+
+@pytree
+class Wrapper(Model):
+    """A model around another. One that adds states holds them as `(inner state, own)`."""
+
+    inner: Model
+
+    @property
+    def added(self) -> int:
+        """Rows of added states, each with an entry an input."""
+        return 0
+
+    def _inner(self, z: State) -> State:
+        return z[0] if self.added else z
+
+    def observe(self, t: Array, z: State, w: Array) -> Array:
+        return self.inner.observe(t, self._inner(z), w)
+
+    def nominal(self, z: State) -> Array:
+        return self.inner.nominal(self._inner(z))
+
+    def lift(self, start: Array) -> State:
+        inner = self.inner.lift(start)
+        return (inner, jnp.zeros((self.added, self.core.nu))) if self.added else inner
+
+    def realigned(self, z: State) -> State:
+        inner = self.inner.realigned(self._inner(z))
+        return (inner, z[1]) if self.added else inner
+
+    def with_functions(self, functions: Snapshots | None) -> Model:
+        return dataclasses.replace(self, inner=self.inner.with_functions(functions))
+
+    @property
+    def core(self) -> Equations | LinearEquations:
+        return self.inner.core
+
+    @property
+    def state_count(self) -> int:
+        return self.inner.state_count + self.added * self.core.nu
+
+
+@pytree
+class RungeKutta(Wrapper):
+    """The classical fourth-order method, with the inputs held."""
+
+    dt: float = static()
+    substeps: int = static()
+
+    def step(self, k: Array, t: Array, z: Array, u: Array, w: Array) -> Array:
+        return self.flow(k, t, z, u, w, self.dt)
+
+    def flow(self, k: Array, t: Array, x: Array, u: Array, w: Array, span: Any) -> Array:
+        h = span / self.substeps
+
+        def substep(i: Any, x: Array) -> Array:
+            now = t + i * h
+            k1 = self.inner.step(k, now, x, u, w)
+            k2 = self.inner.step(k, now + h / 2, x + h / 2 * k1, u, w)
+            k3 = self.inner.step(k, now + h / 2, x + h / 2 * k2, u, w)
+            k4 = self.inner.step(k, now + h, x + h * k3, u, w)
+            return x + h / 6 * (k1 + 2 * (k2 + k3) + k4)
+
+        return substep(0, x) if self.substeps == 1 else lax.fori_loop(0, self.substeps, substep, x)

@@ -1,0 +1,75 @@
+"""The tuned entries of a policy as one vector, θ."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robustune.describing.inputs import array
+from robustune.describing.leaves import Sparse
+from robustune.policies.policy import Policy, Ports
+
+
+class Parameters:
+    """θ lists the free entries in the order of `ravel_pytree`.
+
+    `frozen` holds the arrays that have fixed entries, which reach a kernel as data.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        paths, self._tree = jax.tree.flatten_with_path(policy._params)
+        self._leaves = [leaf for _, leaf in paths]
+        self._free, lows, highs = [], [], []
+        for (path, leaf), rule in zip(paths, policy._rules, strict=True):
+            try:
+                fixed, low, high = (np.broadcast_to(x, leaf.shape) for x in vars(rule).values())
+            except ValueError:
+                raise ValueError(
+                    f"A mask or bound on policy.params{jax.tree_util.keystr(path)} does not fit "
+                    f"its shape, {leaf.shape}."
+                ) from None
+            self._free.append(~fixed)
+            lows.append(low[~fixed])
+            highs.append(high[~fixed])
+        pairs = list(zip(self._leaves, self._free, strict=True))
+        self.theta = _joined([leaf[free] for leaf, free in pairs])
+        self.low, self.high = _joined(lows), _joined(highs)
+        self.frozen = [None if free.all() else np.where(free, 0.0, leaf) for leaf, free in pairs]
+        self._edges = list(itertools.accumulate((int(f.sum()) for f in self._free), initial=0))
+
+    def pieces(self, theta: Any) -> list[Any]:
+        """θ as one array for each parameter that is tuned, in its own shape if wholly so."""
+        spans = zip(itertools.pairwise(self._edges), self._free, strict=True)
+        return [theta[a:b].reshape(free.shape if free.all() else -1) for (a, b), free in spans if a < b]
+
+    def assembled(self, pieces: Sequence[Any], frozen: Sequence[Any]) -> Any:
+        """The policy's whole pytree of parameters, traced."""
+        remaining, leaves = iter(pieces), []
+        for free, known, value in zip(self._free, self.frozen, frozen, strict=True):
+            if known is None:
+                leaves.append(next(remaining) if free.size else np.zeros(free.shape))
+                continue
+            leaf = Sparse.resolver(known[None])(value)
+            if free.any():
+                leaf = jnp.asarray(leaf).at[free.nonzero()].set(next(remaining), unique_indices=True)
+            leaves.append(leaf)
+        return self._tree.unflatten(leaves)
+
+    def params_at(self, theta: np.ndarray) -> Any:
+        leaves = [leaf.copy() for leaf in self._leaves]
+        for leaf, free, (a, b) in zip(leaves, self._free, itertools.pairwise(self._edges), strict=True):
+            leaf[free] = theta[a:b]
+        return self._tree.unflatten(array(leaf, "theta") for leaf in leaves)
+
+    def policy_at(self, theta: np.ndarray, ports: Ports) -> Policy:
+        return self.policy._but(_params=self.params_at(theta), _ports=ports)
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *parts])

@@ -1,0 +1,163 @@
+"""What every policy has: parameters, a choice of which are tuned, and the loop it was tuned for."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from robustune.describing import inputs
+from robustune.describing.inputs import counted
+
+
+class Ports(NamedTuple):
+    """What a policy is connected to."""
+
+    dt: float
+    ny: int
+    nu: int
+
+    def __str__(self) -> str:
+        return f"{counted(self.nu, 'input')} and {counted(self.ny, 'output')}"
+
+
+@dataclass(frozen=True)
+class Law:
+    """A policy as the closed loop runs it: `act(params, k, t, memory, y, r)` is `(u, memory')`."""
+
+    act: Callable[..., tuple[jax.Array, Any]]
+    memory: Any = ()  # at the start
+    time_indexed: bool = False
+    steps: int | None = None  # how many it has values for
+    aims_at: Callable[[Any], np.ndarray] | None = None  # from params, the output it tries to hold
+    snapshots: tuple[Any, ...] = ()  # of its user's functions
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one array of parameters is tuned. Each field broadcasts against it."""
+
+    fixed: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Policy:
+    """A controller with tunable parameters. It is immutable: each method returns a new policy."""
+
+    _params: Any
+    _rules: list[Rule]
+    _ports: Ports | None
+
+    def __init__(self, params: Any) -> None:
+        free = Rule(np.array(False), np.array(-math.inf), np.array(math.inf))
+        rules = [free] * len(jax.tree.leaves(params))
+        self.__dict__.update(_params=params, _rules=rules, _ports=None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A policy is immutable. Make a new one.")
+
+    @property
+    def params(self) -> Any:
+        """Every parameter, tuned or not."""
+        return jax.tree.map(lambda leaf: leaf, self._params)
+
+    @property
+    def dt(self) -> float | None:
+        """The sample time that it was tuned at, if it was."""
+        return self._ports.dt if self._ports else None
+
+    @property
+    def ny(self) -> int | None:
+        return self._ports.ny if self._ports else None
+
+    @property
+    def nu(self) -> int | None:
+        return self._ports.nu if self._ports else None
+
+    def fixed(self, **masks: Any) -> Self:
+        """Leave parameters as they are: `name=True` for all entries, or a mask of them."""
+        rules = list(self._rules)
+        for name, mask in masks.items():
+            for i, given in self._spread(name, mask, f"The mask for {name}"):
+                if not np.isin(given, (0, 1)).all():
+                    raise ValueError(f"The mask for {name} must hold True (fixed) or False (tuned).")
+                rules[i] = Rule(given.astype(bool), rules[i].low, rules[i].high)
+        return self._but(_rules=rules)
+
+    def free(self, *names: str) -> Self:
+        """Tune every entry of these parameters."""
+        return self.fixed(**dict.fromkeys(names, False))
+
+    def bounded(self, **limits: Any) -> Self:
+        """Keep parameters within `name=(low, high)`: numbers, arrays, or None for no limit."""
+        rules = list(self._rules)
+        for name, pair in limits.items():
+            label = f"The bound on {name}"
+            lows, highs = (self._spread(name, side, label) for side in inputs.limits(pair, label))
+            for (i, low), (_, high) in zip(lows, highs, strict=True):
+                inputs.require_ordered(low, high, label)
+                rules[i] = Rule(rules[i].fixed, low, high)
+        return self._but(_rules=rules)
+
+    def connected(self, ports: Ports, plant: str) -> tuple[Self, Law]:
+        """Checked against a plant: the policy with its parameters at full size, and its law."""
+        if self._ports and not math.isclose(self._ports.dt, ports.dt, rel_tol=1e-9):
+            raise ValueError(
+                f"The policy was tuned at dt={self._ports.dt:g}, but {plant} has dt={ports.dt:g}. "
+                "To use the same numbers at another rate, build a new policy from them."
+            )
+        if self._ports and self._ports[1:] != ports[1:]:
+            raise ValueError(f"The policy was tuned for {self._ports}, but {plant} has {ports}.")
+        sized = self._sized(ports, plant)
+        return sized, sized._law(ports)
+
+    def _sized(self, ports: Ports, plant: str) -> Self:
+        return self
+
+    def _law(self, ports: Ports) -> Law:
+        raise NotImplementedError
+
+    def _but(self, **changes: Any) -> Self:
+        policy = copy.copy(self)
+        policy.__dict__.update(changes)
+        return policy
+
+    def _parts(self) -> dict[str, tuple[Any, list[int]]]:
+        """Each name's subtree and the numbers of its leaves. `params` names them all."""
+        numbers = iter(range(len(self._rules)))
+        numbered = jax.tree.map(lambda _: next(numbers), self._params)
+        children = jax.tree.leaves_with_path(numbered, is_leaf=lambda node: node is not numbered)
+        named = {getattr(path[0], "key", getattr(path[0], "name", 0)): x for path, x in children if path}
+        parts = {"params": numbered, **{k: x for k, x in named.items() if isinstance(k, str)}}
+        return {name: (part, jax.tree.leaves(part)) for name, part in parts.items()}
+
+    def _spread(self, name: str, value: Any, label: str) -> list[tuple[int, np.ndarray]]:
+        """One array for each leaf under the name, from one for all or a tree of them."""
+        parts, leaves = self._parts(), jax.tree.leaves(self._params)
+        if name not in parts:
+            raise ValueError(f"The policy has no parameter {name!r}. It has {', '.join(parts)}.")
+        part, numbers = parts[name]
+        if np.isscalar(value) or isinstance(value, np.ndarray | jax.Array):
+            values = [value] * len(numbers)
+        else:
+            try:
+                values = jax.tree.structure(part).flatten_up_to(value)
+            except ValueError as error:
+                raise ValueError(f"{label} is not arranged as {name} is: {error}") from None
+        arrays = [inputs.array(x, label, infinite=True) for x in values]
+        for i, given in zip(numbers, arrays, strict=True):
+            shape = leaves[i].shape
+            fits = all(a in (1, b) for a, b in zip(given.shape[::-1], shape[::-1], strict=False))
+            if shape and (given.ndim > len(shape) or not fits):
+                raise ValueError(f"{label} has shape {given.shape}, but {name} has shape {shape}.")
+        return list(zip(numbers, arrays, strict=True))
+
+
+def shown(values: np.ndarray) -> str:
+    return np.array2string(values, precision=6, separator=", ", threshold=60).replace("\n", "")

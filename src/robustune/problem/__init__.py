@@ -1,0 +1,5 @@
+"""Plants, a policy and a cost, joined into one function of the policy's parameters."""
+
+from robustune.problem.problem import Evaluation, Problem
+
+__all__ = ["Evaluation", "Problem"]

@@ -1,0 +1,111 @@
+"""Plants of one structure, and the compiled programs that run them side by side."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from robustune import compiler
+from robustune.describing.leaves import Marked, is_shared
+from robustune.describing.snapshot import Snapshot
+from robustune.problem.loop import ClosedLoop, Member
+from robustune.sweeps import System
+
+if TYPE_CHECKING:
+    from robustune.problem.wiring import Wiring
+
+PLANTS, STARTS, BOTH = 0, 1, (0, 1)  # the axes of a batch
+
+
+class Trajectory:
+    """What a program knows of its own item in the batch, traced."""
+
+    def __init__(self, batch: Batch, loops: compiler.Loops, data: Sequence[Any], x0: Any) -> None:
+        self.batch, self.loops, self.x0 = batch, loops, x0
+        self.frozen, self.member = data[0], batch.member(*data[1:])
+
+    def build(self, pieces: Sequence[Any]) -> System:
+        wiring = self.batch.wiring
+        params = wiring.parameters.assembled(pieces, self.frozen)
+        return ClosedLoop(self.member, wiring.law, wiring.ports, params, self.x0)
+
+    def pieces(self, theta: Any) -> list[Any]:
+        return self.batch.wiring.parameters.pieces(theta)
+
+    def at(self, theta: Any) -> Any:
+        return self.build(self.pieces(theta))
+
+
+class Batch:
+    """`places` says where its plants stand in the user's list; `leaves` holds each one's arrays."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        places: Sequence[int],
+        example: Member,
+        leaves: Sequence[Sequence[np.ndarray]],
+        executors: Sequence[compiler.Backend],
+    ) -> None:
+        self.wiring, self.places, self.executors = wiring, np.array(places), list(executors)
+        self.example, self.fallback_reason = example, ""
+        marked, self._structure = jax.tree.flatten(example, lambda x: isinstance(x, Marked))
+        stacks = [np.array(column) for column in zip(*leaves, strict=True)]
+        self._resolvers = [
+            leaf.resolver(stack) if isinstance(leaf, Marked) else None
+            for leaf, stack in zip(marked, stacks, strict=True)
+        ]
+        self._shared = [stack[0, ...] if is_shared(stack) else None for stack in stacks]
+        self._own = [None if is_shared(stack) else stack for stack in stacks]
+        self._programs: dict[Any, compiler.Program] = {}
+        self.state_count = self.member(self._shared, [x if x is None else x[0] for x in self._own]).model.state_count
+
+    def member(self, shared: Sequence[Any], own: Sequence[Any]) -> Member:
+        leaves = (b if a is None else a for a, b in zip(shared, own, strict=True))
+        pairs = zip(self._resolvers, leaves, strict=True)
+        return self._structure.unflatten(x if resolve is None else resolve(x) for resolve, x in pairs)
+
+    @functools.cached_property
+    def primitives(self) -> set[str]:
+        """What the user's functions are made of."""
+        leaves = jax.tree.leaves(self.example, lambda x: isinstance(x, Snapshot))
+        snapshots = [x for x in (*leaves, *self.wiring.law.snapshots) if isinstance(x, Snapshot)]
+        return set().union(*(snapshot.primitives for snapshot in snapshots))
+
+    def bind(
+        self,
+        program: Callable[..., Any],
+        leading: Sequence[Any],
+        starts: np.ndarray,
+        each: Any = None,
+        summed: Any = False,
+    ) -> compiler.Call:
+        """`program(trajectory, *leading, each)` for every plant and start.
+
+        `each` leads with those two axes. A call can replace the `leading` arrays.
+        """
+        single = len(starts) == 1  # then the start is the same in every lane
+        args = (*leading, self.wiring.parameters.frozen, self._shared, self._own, self.places)
+        args += (starts[0] if single else starts, each)
+        axes = (*[None] * (len(leading) + 2), PLANTS, PLANTS, None if single else STARTS, BOTH)
+
+        def run(loops: compiler.Loops, *args: Any) -> Any:
+            *leading, frozen, shared, own, _, x0, each = args
+            return program(Trajectory(self, loops, (frozen, shared, own), x0), *leading, each)
+
+        backend = self.executors[0]
+        key = program, single, backend
+        if key not in self._programs:
+            self._programs[key] = compiler.compile(run, axes, summed=summed, backend=backend, with_loops=True)
+        try:
+            return self._programs[key].bind(*args)
+        except compiler.Unsupported as lacking:
+            reason = f"{self.wiring.names[self.places[0]]}'s loop uses {lacking}, which the native executor lacks"
+            if len(self.executors) == 1:
+                raise ValueError(f"{reason}. Use backend='auto' or 'xla'.") from None
+            self.executors, self.fallback_reason = self.executors[1:], reason
+            return self.bind(program, leading, starts, each, summed)

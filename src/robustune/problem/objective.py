@@ -1,0 +1,97 @@
+"""The weighted cost of all trajectories over a given number of steps, and its derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from robustune.compiler import Call, require_memory
+from robustune.problem import programs
+from robustune.problem.batch import Batch
+from robustune.problem.wiring import Wiring
+
+_DIRECTIONS_AT_ONCE = 4
+
+
+class Rollouts(NamedTuple):
+    value: float  # inf if a trajectory diverged, or was cut short
+    costs: np.ndarray  # unweighted, with shape (plants, starts)
+    ends: list[np.ndarray]  # for each batch, the last nominal states: (plants, starts, states)
+
+
+class Objective:
+    def __init__(
+        self, wiring: Wiring, starts: np.ndarray, weights: np.ndarray, discount: float
+    ) -> None:
+        self.wiring, self.starts, self.weights, self.discount = wiring, starts, weights, discount
+        self.size = len(wiring.parameters.theta)
+        self._calls: dict[Any, Call] = {}
+
+    def rollouts(self, theta: np.ndarray, steps: int, bound: float = math.inf) -> Rollouts:
+        """Where costs only accumulate, work stops as soon as the value is sure to pass `bound`."""
+        value, costs, ends = 0.0, np.full(self.weights.shape, math.inf), []
+        bound = bound if self.wiring.never_negative else math.inf
+        for batch in self.wiring.batches:
+            call = self._call(batch, programs.totals, (0.0,), summed=(True, False, False))
+            part, costs[batch.places], end = call(theta, steps, self.discount, bound - value, steps=steps)
+            value += float(part)
+            ends.append(end)
+            if value > bound:
+                return Rollouts(math.inf, costs, ends)
+        return Rollouts(value if math.isfinite(value) else math.inf, costs, ends)
+
+    def gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
+        """The value and the gradient."""
+        return self._summed(lambda batch: self._run(batch, programs.gradient, theta, steps))
+
+    def hessian(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
+        """The value, the gradient and the Hessian."""
+
+        def of(batch: Batch) -> tuple[Any, ...]:
+            if programs.hessian_is_factored(batch):
+                return self._run(batch, programs.hessian, theta, steps)
+            width, rows = min(self.size, _DIRECTIONS_AT_ONCE), np.empty((self.size, self.size))
+            for first in range(0, self.size, width):
+                directions = np.eye(width, self.size, first)
+                *lower, block = self._run(batch, programs.products, theta, steps, directions)
+                rows[first : first + width] = block[: self.size - first]
+            return *lower, (rows + rows.T) / 2
+
+        if self.size > 1000:
+            require_memory(
+                4 * 8.0 * self.size**2,
+                f"A dense Hessian of {self.size:,} parameters",
+                "Use problem.hessian_product, or tune with method='newton-cg' or 'quasi-newton'.",
+            )
+        with np.errstate(all="ignore"):
+            return self._summed(of)
+
+    def product(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> tuple[Any, ...]:
+        """The value, the gradient, and the Hessian times the direction."""
+        *lower, rows = self._summed(
+            lambda batch: self._run(batch, programs.products, theta, steps, direction[None])
+        )
+        return *lower, rows[0]
+
+    def _summed(self, of: Callable[[Batch], tuple[Any, ...]]) -> tuple[Any, ...]:
+        first, *others = self.wiring.batches
+        results = of(first)
+        for batch in others:
+            with np.errstate(all="ignore"):
+                results = tuple(map(np.add, results, of(batch)))
+        value = float(results[0])
+        return value if math.isfinite(value) else math.inf, *results[1:]
+
+    def _run(self, batch: Batch, program: Any, theta: np.ndarray, steps: int, *more: Any) -> Any:
+        return self._call(batch, program, more)(theta, steps, self.discount, *more, steps=steps)
+
+    def _call(self, batch: Batch, program: Any, more: tuple[Any, ...], summed: Any = True) -> Call:
+        key = batch, program, *map(np.shape, more)
+        if key not in self._calls:
+            leading = self.wiring.parameters.theta, 0, self.discount, *more
+            weights = self.weights[batch.places]
+            self._calls[key] = batch.bind(program, leading, self.starts, weights, summed)
+        return self._calls[key]

@@ -1,0 +1,70 @@
+"""What runs for each trajectory of a problem, and which sweep is cheapest for it.
+
+Each program takes the trajectory, θ, the steps and discount, perhaps more, and then its weight.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from robustune import sweeps
+from robustune.problem.batch import Batch, Trajectory
+from robustune.sweeps import Horizon
+
+
+def totals(own: Trajectory, theta: Array, steps: Array, discount: Array, bound: Array, weight: Array) -> Any:
+    """The weighted cost, for summing; the trajectory's own; and its last nominal state."""
+    loop = own.at(theta)
+    total, z = sweeps.rollout(loop, Horizon(steps, discount), weight, bound)
+    return weight * total, total, loop.x(z)
+
+
+def gradient(own: Trajectory, theta: Array, steps: Array, discount: Array, weight: Array) -> Any:
+    args = own.build, own.pieces(theta), Horizon(steps, discount), weight
+    forward = goes_forward(own.batch, most_parameters=1)
+    total, V_p = sweeps.sensitivities(*args) if forward else sweeps.gradient(own.loops, *args)
+    return weight * total, _flat(V_p)
+
+
+def products(
+    own: Trajectory, theta: Array, steps: Array, discount: Array, directions: Array, weight: Array
+) -> Any:
+    """With the Hessian times each row of `directions`."""
+    args = own.build, own.pieces(theta), Horizon(steps, discount), weight, jax.vmap(own.pieces)(directions)
+    if goes_forward(own.batch, most_parameters=1):
+        total, V_p, rows = sweeps.sensitivity_products(*args)
+    else:
+        total, V_p, rows = sweeps.hessian_products(own.loops, *args)
+    return weight * total, _flat(V_p), jax.vmap(_flat)(rows)
+
+
+def hessian(own: Trajectory, theta: Array, steps: Array, discount: Array, weight: Array) -> Any:
+    total, V_p, V_pp = sweeps.hessian(own.loops, own.at, theta, Horizon(steps, discount), weight)
+    return weight * total, V_p, V_pp
+
+
+def goes_forward(batch: Batch, most_parameters: int) -> bool:
+    """JAX cannot run a `while_loop` backwards, nor a `custom_vjp` forwards."""
+    if "custom_vjp_call" in batch.primitives:
+        return False
+    return "while" in batch.primitives or len(batch.wiring.parameters.theta) <= most_parameters
+
+
+def hessian_is_factored(batch: Batch) -> bool:
+    """Whether V_zz, V_zp and V_pp cost less a step than one product for each parameter.
+
+    Products win with fewer parameters than states, as behind a long delay. They win again with
+    very many, when updating V_pp outweighs a pass through the plant.
+    """
+    count, wiring = len(batch.wiring.parameters.theta), batch.wiring
+    few = 1.5 * count < batch.state_count
+    many = count > (32 if wiring.law.steps else 256)
+    return not (few or many or goes_forward(batch, most_parameters=1))
+
+
+def _flat(pieces: list[Array]) -> Array:
+    return jnp.concatenate([piece.ravel() for piece in pieces])

@@ -1,0 +1,140 @@
+"""A problem's long-run behaviour: the stability of each loop, and the infinite horizon."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from robustune.problem.equilibria import Equilibria, equilibria
+from robustune.problem.objective import Objective, Rollouts
+
+MOST_STEPS = 2**22
+_NEGLIGIBLE = 1e-10  # the second half's share of the cost; what follows it is far less again
+
+
+class Loops(NamedTuple):
+    """For each plant, at its equilibrium. A loop that has none has an infinite radius."""
+
+    stable: np.ndarray
+    radii: np.ndarray
+    first_equilibrium: np.ndarray
+
+    def steps_to_scale(self, factor: float) -> float:
+        """How long the slowest mode takes to shrink, or the fastest to grow, by this factor."""
+        rate = abs(math.log(max(self.radii.max(), 1e-300)))
+        return math.log(factor) / rate if rate else math.inf
+
+
+def loops_at(objective: Objective, theta: np.ndarray, steps: int) -> Loops:
+    """At the equilibrium that the policy aims at, or else the cost.
+
+    If neither has an aim, the cheaper of those near zero and near where `steps` steps lead.
+    """
+    wiring, size = objective.wiring, objective.starts.shape[1]
+    has_goal = wiring.goal is not None and len(wiring.goal) == size
+    near = wiring.goal if wiring.goal is not None and has_goal else np.zeros(size)
+    rests = [equilibria(batch, theta, near, aimed=True) for batch in wiring.batches]
+    aimless = not has_goal and not wiring.law.aims_at
+    if any(not rest.found.all() or (aimless and rest.cost.any()) for rest in rests):
+        ends = objective.rollouts(theta, steps).ends
+        for i, (batch, end) in enumerate(zip(wiring.batches, ends, strict=True)):
+            if end.shape[2] == size:
+                reached = equilibria(batch, theta, end[:, 0], aimed=False)
+                use = reached.found & (~rests[i].found | (aimless & (reached.cost < rests[i].cost)))
+                pairs = zip(reached, rests[i], strict=True)
+                rests[i] = Equilibria(*(np.where(use, a.T, b.T).T for a, b in pairs))
+    stable, radii = np.empty(len(wiring.names), bool), np.empty(len(wiring.names))
+    for batch, rest in zip(wiring.batches, rests, strict=True):
+        stable[batch.places] = rest.stable
+        radii[batch.places] = np.where(rest.found, rest.growth, np.inf)
+    return Loops(stable, radii, rests[0].x[0])
+
+
+class Ending(enum.Enum):
+    SETTLED = enum.auto()
+    UNSTABLE = enum.auto()
+    DIVERGED = enum.auto()  # or passed the bound
+    RESTLESS = enum.auto()  # still moving at the longest horizon
+    COSTLY_REST = enum.auto()  # at rest, and the cost still mounts
+
+
+class Outcome(NamedTuple):
+    ending: Ending
+    value: float = math.inf
+    steps: int = 0
+    plant: int = 0  # the one to blame
+
+    def reason(self, names: list[str]) -> str:
+        plant = names[self.plant]
+        return {
+            Ending.SETTLED: f"the cost settles within {self.steps:,} steps",
+            Ending.UNSTABLE: f"the loop is not stable on {plant}",
+            Ending.DIVERGED: f"a trajectory of {plant} diverges",
+            Ending.RESTLESS: (
+                f"{plant} has not settled after {self.steps:,} steps: it is in a limit cycle, or "
+                "very slow. Give a duration or a discount"
+            ),
+            Ending.COSTLY_REST: (
+                f"{plant} comes to rest where the stage cost is not zero, so the total is infinite. "
+                "Give a `duration` or a `discount`, or set the cost's `goal` and `u_goal` to the "
+                "state and input that hold there"
+            ),
+        }[self.ending]
+
+
+def settle(
+    objective: Objective,
+    theta: np.ndarray,
+    bound: float = math.inf,
+    span: tuple[int, int] = (0, MOST_STEPS),
+) -> Outcome:
+    """The total cost over all time: the horizon doubles, within `span`, until the tail is negligible."""
+    discount = objective.discount
+    # Nothing may move until an input has crossed the longest delay.
+    steps = max(span[0], 32, *(2 * batch.state_count for batch in objective.wiring.batches))
+    if discount < 1:
+        patience = math.log(1e-12) / math.log(discount)
+    else:
+        loops = loops_at(objective, theta, 4096)
+        if not loops.stable.all():
+            return Outcome(Ending.UNSTABLE, plant=int(loops.radii.argmax()))
+        patience = loops.steps_to_scale(1e12)
+    first = earlier = objective.rollouts(theta, steps, bound)
+    if earlier.value == math.inf:
+        return Outcome(Ending.DIVERGED, steps=steps, plant=_worst(earlier.costs))
+    counted, last_tail = objective.weights > 0, np.inf
+    while True:
+        steps *= 2
+        later = objective.rollouts(theta, steps, bound)
+        if later.value == math.inf:
+            return Outcome(Ending.DIVERGED, steps=steps, plant=_worst(later.costs))
+        tails = objective.weights * abs(later.costs - earlier.costs)
+        tail, motion = tails.sum(), _motion(objective, first, earlier, later, counted)
+        negligible = tail <= _NEGLIGIBLE * np.vdot(objective.weights, abs(later.costs))
+        if negligible and (motion < 1e-4 or steps > patience):
+            return Outcome(Ending.SETTLED, later.value, steps)
+        if discount == 1 and motion < 1e-9 and steps > patience and tail > 1.99 * last_tail:
+            if (tails <= 1e-24 * steps * objective.weights).all():  # rounding in the equilibrium
+                return Outcome(Ending.SETTLED, later.value, steps)
+            return Outcome(Ending.COSTLY_REST, steps=steps, plant=_worst(tails))
+        if 2 * steps > span[1]:
+            return Outcome(Ending.RESTLESS, steps=steps, plant=_worst(tails))
+        earlier, last_tail = later, tail
+
+
+def _motion(
+    objective: Objective, first: Rollouts, earlier: Rollouts, later: Rollouts, counted: np.ndarray
+) -> float:
+    """How far the states moved in the second half, as a share of their scale."""
+    motion = 0.0
+    for batch, *ends in zip(objective.wiring.batches, first.ends, earlier.ends, later.ends, strict=True):
+        scale = max(abs(objective.starts).max(), abs(ends[0]).max(), abs(ends[2]).max(), 1e-300)
+        motion = max(motion, abs(ends[2] - ends[1])[counted[batch.places]].max(initial=0) / scale)
+    return motion
+
+
+def _worst(costs: np.ndarray) -> int:
+    return int(np.nan_to_num(costs, nan=np.inf).max(axis=1).argmax())

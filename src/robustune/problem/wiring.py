@@ -1,0 +1,142 @@
+"""Connecting plants, a policy and costs: every shape is checked, and plants form batches."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from robustune.compiler import Backend
+from robustune.costs.cost import Cost, End, Step, Terms
+from robustune.describing.inputs import require_64_bits
+from robustune.describing.snapshot import shaped
+from robustune.plants import Plant
+from robustune.plants.models import Model
+from robustune.policies import Policy
+from robustune.policies.parameters import Parameters
+from robustune.policies.policy import Ports
+from robustune.problem.batch import Batch
+from robustune.problem.loop import Member
+
+Named = tuple[str, Cost]
+
+
+class Wiring:
+    """`costs` and `terminals` have one entry a plant, if given. `start_size` may be left open."""
+
+    def __init__(
+        self,
+        plants: dict[str, Plant],
+        policy: Policy,
+        start_size: int | None,
+        backend: str,
+        costs: Sequence[Named] | None = None,
+        terminals: Sequence[Named] | None = None,
+    ) -> None:
+        require_64_bits()
+        _check_types(plants, policy, backend)
+        self.names = list(plants)
+        models = _traced(plants, start_size)
+        self.ports = _common_ports(plants, models)
+        policy, self.law = policy.connected(self.ports, self.names[0])
+        self.parameters = Parameters(policy)
+        self.time_varying = [n for n, m in zip(self.names, models, strict=True) if m.core.reads_time]
+
+        self.linear_plants = all(plant.is_linear for plant in plants.values())
+
+        self._terms: dict[Any, Terms] = {}
+        members = [
+            Member(model, self._term(costs, i, model, Step), self._term(terminals, i, model, End))
+            for i, model in enumerate(models)
+        ]
+        self.never_negative = all(terms.never_negative for terms in self._terms.values())
+        self.goal = next((t.goal for t in self._terms.values() if t.goal is not None), None)
+
+        alike: dict[Any, list[int]] = defaultdict(list)
+        flat = [jax.tree.flatten(member) for member in members]
+        for i, (leaves, structure) in enumerate(flat):
+            alike[structure, tuple(leaf.shape for leaf in leaves)].append(i)
+        choices: dict[str, list[Backend]] = {"native": ["native"], "xla": ["xla"]}
+        executors = choices.get(backend, ["native", "xla"])
+        self.batches = [
+            Batch(self, places, members[places[0]], [flat[i][0] for i in places], executors)
+            for places in alike.values()
+        ]
+
+    def require_steps(self, steps: int) -> None:
+        if self.law.steps is not None and steps > self.law.steps:
+            raise ValueError(
+                f"The duration is {steps} steps, but the policy has values for only "
+                f"{self.law.steps}. Lengthen it, or use duration={self.law.steps * self.ports.dt:g}."
+            )
+
+    def _term(self, costs: Sequence[Named] | None, i: int, model: Model, kind: Any) -> tuple:
+        if costs is None:
+            return ()
+        (name, cost), core = costs[i], model.core
+        key = id(cost), kind, core.nominal_size, core.nw
+        if key not in self._terms:
+            x, y = shaped(core.nominal_size), shaped(core.ny)
+            s = {
+                **{"t": shaped(), "k": shaped(dtype=int), "x": x, "x_next": x, "y": y, "r": y},
+                **{"u": shaped(core.nu), "w": shaped(core.nw), "memory": self.law.memory},
+                "params": self.parameters.policy.params,
+            }
+            self._terms[key] = cost.terms(kind(*map(s.get, kind._fields)), name, self.names[i])
+        return self._terms[key].parts
+
+
+def _check_types(plants: dict[str, Plant], policy: Policy, backend: str) -> None:
+    for name, plant in plants.items():
+        if not isinstance(plant, Plant):
+            raise TypeError(
+                f"{name} is a {type(plant).__name__}, but it must be a Plant. Make one with "
+                "Plant(f, dt=..., nx=..., nu=...) or Plant.linear(A, B, dt=...)."
+            )
+    if not isinstance(policy, Policy):
+        raise TypeError(
+            f"policy is a {type(policy).__name__}, but it must be a policy. For a gain use "
+            "policies.Linear(K), and for a function policies.Function(law, params)."
+        )
+    if backend not in ("auto", "native", "xla"):
+        raise ValueError(f"backend is {backend!r}, but it must be 'auto', 'native' or 'xla'.")
+
+
+def _traced(plants: dict[str, Plant], start_size: int | None) -> list[Model]:
+    """Each plant's model. Plants with the same functions and shapes are traced once."""
+    functions: dict[Any, Any] = {}
+    models = []
+    for name, plant in plants.items():
+        core = plant.model.core
+        leaves, structure = jax.tree.flatten(core)
+        key = structure, tuple(leaf.shape for leaf in leaves)
+        if key not in functions:
+            functions[key] = core.traced(name, start_size)
+        models.append(plant.model.with_functions(functions[key]))
+    return models
+
+
+def _common_ports(plants: dict[str, Plant], models: Sequence[Model]) -> Ports:
+    ports = [Ports(p.dt, m.core.ny, m.core.nu) for p, m in zip(plants.values(), models, strict=True)]
+    first = next(iter(plants))
+    for name, own in zip(plants, ports, strict=True):
+        if not math.isclose(own.dt, ports[0].dt, rel_tol=1e-9):
+            raise ValueError(
+                f"{name} has dt={own.dt:g}, but {first} has dt={ports[0].dt:g}. One controller runs "
+                "at one rate: give each plant the same dt, with plant.sampled(dt) if it is continuous."
+            )
+        if own[1:] != ports[0][1:]:
+            raise ValueError(
+                f"{name} has {own}, but {first} has {ports[0]}. One policy must fit them all: use "
+                "`observe`, or C, to give each the same outputs."
+            )
+    return ports[0]
+
+
+def require_sampled(plants: dict[str, Any]) -> None:
+    for name, plant in plants.items():
+        if isinstance(plant, Plant) and not plant.dt:
+            raise ValueError(f"{name} is continuous (dt=0). Use {name}.sampled(dt) with the controller's dt.")
