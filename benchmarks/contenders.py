@@ -136,7 +136,7 @@ def with_casadi(work, order):
         generator = ca.CodeGenerator("whole.c")
         generator.add(whole)
         source, library = generator.generate(f"{folder}/"), str(Path(folder) / "whole.so")
-        flags = ["-O3", "-march=native", "-fPIC", "-shared"]
+        flags = ["-O3", "-march=native", "-fPIC", "-shared", "-w"]
         subprocess.run(["gcc", *flags, source, "-o", library, "-lm"], check=True)
         compiled = ca.external("whole", library)
     buffer, run = compiled.buffer()  # CasADi's call with the least overhead

@@ -55,7 +55,7 @@ def warm(work, order):
     theta = nearby(theta)
     ours = contenders["robustune"](theta)
     for evaluate in contenders.values():
-        for a, b in zip(evaluate(theta), ours, strict=False):
+        for a, b in zip(evaluate(theta), ours[: order + 1], strict=False):
             np.testing.assert_allclose(a, b, rtol=0, atol=1e-9 * np.max(np.abs(b)))
     times = best_times(contenders, theta)
     times["JAX"] = min(times["JAX"], times.pop("JAX unrolled"))

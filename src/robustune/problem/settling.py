@@ -20,6 +20,7 @@ class Loops(NamedTuple):
 
     stable: np.ndarray
     radii: np.ndarray
+    costs: np.ndarray  # of one step there
     first_equilibrium: np.ndarray
 
     def steps_to_scale(self, factor: float) -> float:
@@ -46,11 +47,11 @@ def loops_at(objective: Objective, theta: np.ndarray, steps: int) -> Loops:
                 use = reached.found & (~rests[i].found | (aimless & (reached.cost < rests[i].cost)))
                 pairs = zip(reached, rests[i], strict=True)
                 rests[i] = Equilibria(*(np.where(use, a.T, b.T).T for a, b in pairs))
-    stable, radii = np.empty(len(wiring.names), bool), np.empty(len(wiring.names))
+    stable, (radii, costs) = np.empty(len(wiring.names), bool), np.empty((2, len(wiring.names)))
     for batch, rest in zip(wiring.batches, rests, strict=True):
-        stable[batch.places] = rest.stable
+        stable[batch.places], costs[batch.places] = rest.stable, rest.cost
         radii[batch.places] = np.where(rest.found, rest.growth, np.inf)
-    return Loops(stable, radii, rests[0].x[0])
+    return Loops(stable, radii, costs, rests[0].x[0])
 
 
 class Ending(enum.Enum):
@@ -58,7 +59,8 @@ class Ending(enum.Enum):
     UNSTABLE = enum.auto()
     DIVERGED = enum.auto()  # or passed the bound
     RESTLESS = enum.auto()  # still moving at the longest horizon
-    COSTLY_REST = enum.auto()  # at rest, and the cost still mounts
+    COSTLY_REST = enum.auto()  # at the equilibrium, and the cost still mounts
+    STRANDED = enum.auto()  # the same at another equilibrium
 
 
 class Outcome(NamedTuple):
@@ -81,6 +83,10 @@ class Outcome(NamedTuple):
                 f"{plant} comes to rest where the stage cost is not zero, so the total is infinite. "
                 "Give a `duration` or a `discount`, or set the cost's `goal` and `u_goal` to the "
                 "state and input that hold there"
+            ),
+            Ending.STRANDED: (
+                f"from some start {plant} comes to rest away from the goal, so the total is infinite. "
+                "Give a `duration` or a `discount`, or starts nearer the goal"
             ),
         }[self.ending]
 
@@ -119,7 +125,10 @@ def settle(
         if discount == 1 and motion < 1e-9 and steps > patience and tail > 1.99 * last_tail:
             if (tails <= 1e-24 * steps * objective.weights).all():  # rounding in the equilibrium
                 return Outcome(Ending.SETTLED, later.value, steps)
-            return Outcome(Ending.COSTLY_REST, steps=steps, plant=_worst(tails))
+            plant = _worst(tails)
+            expected = abs(loops.costs[plant]) * objective.weights[plant].sum() * steps / 2
+            ending = Ending.COSTLY_REST if expected > 1e-6 * tails[plant].sum() else Ending.STRANDED
+            return Outcome(ending, steps=steps, plant=plant)
         if 2 * steps > span[1]:
             return Outcome(Ending.RESTLESS, steps=steps, plant=_worst(tails))
         earlier, last_tail = later, tail

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -45,12 +46,17 @@ class Wiring:
         self.parameters = Parameters(policy)
         self.time_varying = [n for n, m in zip(self.names, models, strict=True) if m.core.reads_time]
 
+        self.time_invariant = not (self.time_varying or self.law.time_indexed)
         self.linear_plants = all(plant.is_linear for plant in plants.values())
+        choices: dict[str, list[Backend]] = {"native": ["native"], "xla": ["xla"]}
+        self._models, self._executors = models, choices.get(backend, ["native", "xla"])
+        self._form_batches(costs, terminals)
 
+    def _form_batches(self, costs: Sequence[Named] | None, terminals: Sequence[Named] | None) -> None:
         self._terms: dict[Any, Terms] = {}
         members = [
             Member(model, self._term(costs, i, model, Step), self._term(terminals, i, model, End))
-            for i, model in enumerate(models)
+            for i, model in enumerate(self._models)
         ]
         self.never_negative = all(terms.never_negative for terms in self._terms.values())
         self.goal = next((t.goal for t in self._terms.values() if t.goal is not None), None)
@@ -59,12 +65,16 @@ class Wiring:
         flat = [jax.tree.flatten(member) for member in members]
         for i, (leaves, structure) in enumerate(flat):
             alike[structure, tuple(leaf.shape for leaf in leaves)].append(i)
-        choices: dict[str, list[Backend]] = {"native": ["native"], "xla": ["xla"]}
-        executors = choices.get(backend, ["native", "xla"])
         self.batches = [
-            Batch(self, places, members[places[0]], [flat[i][0] for i in places], executors)
+            Batch(self, places, members[places[0]], [flat[i][0] for i in places], self._executors)
             for places in alike.values()
         ]
+
+    def with_cost(self, cost: Cost) -> Wiring:
+        """The same loops, judged by another cost."""
+        other = copy.copy(self)
+        other._form_batches([("cost", cost)] * len(self.names), None)
+        return other
 
     def require_steps(self, steps: int) -> None:
         if self.law.steps is not None and steps > self.law.steps:

@@ -1,0 +1,71 @@
+"""The function that a search walks on: the cost over a fixed horizon, or over all time."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from robustune.problem.blame import require_defined
+from robustune.problem.objective import Objective
+from robustune.problem.settling import MOST_STEPS, Ending, settle
+
+
+class Point(NamedTuple):
+    theta: np.ndarray
+    value: float
+    gradient: np.ndarray
+    hessian: np.ndarray | None
+    steps: int
+    free: np.ndarray  # False where a parameter is on a bound and pulls against it
+
+
+class Landscape:
+    def __init__(self, objective: Objective, steps: int) -> None:
+        self.objective, self.steps = objective, steps
+        self.low, self.high = objective.wiring.parameters.low, objective.wiring.parameters.high
+
+    def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
+        """Infinite if θ is not acceptable, and perhaps if the value is above `bound`."""
+        return self.objective.rollouts(theta, self.steps, bound).value
+
+    def horizon(self, theta: np.ndarray) -> int:
+        return self.steps
+
+    def point(self, theta: np.ndarray, order: int) -> Point:
+        """At an acceptable θ. The gradient is not finite only if it overflowed."""
+        steps = self.horizon(theta)
+        derivatives = self.objective.gradient if order == 1 else self.objective.hessian
+        value, gradient, *hessian = derivatives(theta, steps)
+        if math.isfinite(value) and not np.isfinite(gradient).all():
+            require_defined(self.objective, theta, steps, order=1)
+        held = ((theta <= self.low) & (gradient > 0)) | ((theta >= self.high) & (gradient < 0))
+        return Point(theta, value, gradient, hessian[0] if hessian else None, steps, ~held)
+
+    def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
+        return self.objective.product(at.theta, at.steps, direction)[2]
+
+    def clipped(self, theta: np.ndarray) -> np.ndarray:
+        return np.clip(theta, self.low, self.high)
+
+
+class Forever(Landscape):
+    """Each θ gets the horizon that it needs. Undiscounted, only stable loops are acceptable."""
+
+    def __init__(self, objective: Objective, theta: np.ndarray, steps: int) -> None:
+        super().__init__(objective, steps)
+        self.endings: deque[Ending] = deque(maxlen=10)  # of the latest trials
+        self._horizons = {theta.tobytes(): steps}
+
+    def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
+        span = self.steps // 4, min(16 * self.steps, MOST_STEPS)
+        outcome = settle(self.objective, theta, bound, span)
+        self.endings.append(outcome.ending)
+        self._horizons[theta.tobytes()] = outcome.steps
+        return outcome.value
+
+    def horizon(self, theta: np.ndarray) -> int:
+        self.steps = self._horizons[theta.tobytes()]
+        return self.steps

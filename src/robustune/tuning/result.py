@@ -1,0 +1,56 @@
+"""What `tune` returns."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_ROWS = 10
+
+
+class Iteration(NamedTuple):
+    """An accepted step. Costs over different horizons do not compare."""
+
+    cost: float
+    steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    policy: Any  #: of the kind given, bound to the problem's dt
+    cost: float
+    converged: bool
+    stable: bool | None  #: on every plant; None if the policy or a plant depends on time
+    status: str  #: why it stopped
+    history: tuple[Iteration, ...]
+    method: str
+    plant_costs: np.ndarray  #: each plant's weighted share of the cost
+    plant_stable: np.ndarray | None
+    spectral_radii: np.ndarray | None  #: infinite where a loop has no equilibrium
+
+    @property
+    def iterations(self) -> int:
+        return len(self.history)
+
+    def __repr__(self) -> str:
+        plants = np.arange(len(self.plant_costs))
+        if len(plants) > _MOST_ROWS:
+            stable = np.ones(len(plants)) if self.plant_stable is None else self.plant_stable
+            plants = np.lexsort((-self.plant_costs, stable))[: _MOST_ROWS // 2]
+        lines = [
+            *textwrap.wrap(self.status[0].upper() + self.status[1:], 96),
+            f"Cost {self.cost:.9g} after {self.iterations} iteration{'s' * (self.iterations != 1)} ({self.method})",
+            repr(self.policy),
+            f"{'plant':>5}  {'cost':>14}" + "  spectral radius  stable" * (self.stable is not None),
+        ]
+        for i in plants:
+            lines.append(f"{i:5}  {self.plant_costs[i]:14.9g}")
+            if self.spectral_radii is not None and self.plant_stable is not None:
+                lines[-1] += f"  {self.spectral_radii[i]:15.8g}  {'yes' if self.plant_stable[i] else 'NO':>6}"
+        if len(plants) < len(self.plant_costs):
+            count = "" if self.plant_stable is None else f", of which {self.plant_stable.sum()} are stable"
+            lines.append(f"These are the worst {len(plants)} of {len(self.plant_costs)} plants{count}.")
+        return "\n".join(lines)

@@ -1,0 +1,152 @@
+"""The one iteration that every method runs, and the verdict on where it ends."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from robustune.tuning.kinks import along_kinks
+from robustune.tuning.landscape import Landscape, Point
+from robustune.tuning.methods import GradientDescent, Method, Newton, NewtonCG, QuasiNewton
+
+ROUNDING = 1e-15  # changes below this share of the cost mean nothing
+_LARGEST_DENSE = 200
+
+
+class Stop(enum.Enum):
+    MINIMUM = "converged"
+    KINK = "converged, on a kink of the cost"
+    BUDGET = "not converged: the iteration limit was reached"
+    STALLED = "not converged: stalled, since no step lowers the cost as its derivatives predict"
+    FLAT = (
+        "not converged: the cost does not depend on the parameters here. Is every input "
+        "saturated, or does every start lie at the goal?"
+    )
+    OVERFLOW = "not converged: the cost's derivatives overflow"
+    UNDEFINED = "not converged: the cost has no second derivative here"
+
+    @property
+    def converged(self) -> bool:
+        return self in (Stop.MINIMUM, Stop.KINK)
+
+
+class Found(NamedTuple):
+    point: Point
+    stop: Stop
+
+
+# Told of each accepted point; answers whether another step may be taken.
+Observer = Callable[[Point], bool]
+
+
+def minimise(
+    landscape: Landscape, method: type[Method], theta: np.ndarray, tolerance: float, go_on: Observer
+) -> Found:
+    """Search, and call it converged only once the curvature confirms that little is left."""
+    found = descend(method(landscape), theta, tolerance, go_on)
+    if found.stop is Stop.UNDEFINED:
+        return descend(QuasiNewton(landscape), found.point.theta, tolerance / 100, go_on)
+    if found.stop not in (Stop.MINIMUM, Stop.STALLED):
+        return found
+    exact = method if method.sees_curvature else Newton if len(theta) <= _LARGEST_DENSE else NewtonCG
+    if method is GradientDescent:  # which stays plain: the curvature only judges it
+        judged = descend(exact(landscape), found.point.theta, 100 * tolerance, lambda _: False, most=0)
+        return Found(found.point, Stop.STALLED if judged.stop is Stop.BUDGET else judged.stop)
+    if exact is not method:
+        polished = descend(exact(landscape), found.point.theta, tolerance, go_on)
+        found = found if polished.stop is Stop.UNDEFINED else polished
+    if found.stop is not Stop.STALLED:
+        return found
+    metric = exact(landscape)
+    here = landscape.point(found.point.theta, exact.order)
+    if here.hessian is not None and not np.isfinite(here.hessian).all():
+        return found
+    point, at_minimum, may_go_on = along_kinks(metric, here, max(tolerance, 1e-9), go_on)
+    return Found(point, Stop.KINK if at_minimum else Stop.STALLED if may_go_on else Stop.BUDGET)
+
+
+def descend(
+    method: Method, theta: np.ndarray, tolerance: float, go_on: Observer, most: float = math.inf
+) -> Found:
+    """Step until the method's own model has no more than `tolerance` of the cost left to gain."""
+    landscape = method.landscape
+    here = landscape.point(theta, method.order)
+    taken, crawling, allowed = 0, 0, True
+    while True:
+        if not np.isfinite(here.gradient).all() or here.value == math.inf:
+            return Found(here, Stop.OVERFLOW)
+        if here.hessian is not None and not np.isfinite(here.hessian).all():
+            return Found(here, Stop.UNDEFINED)
+        if _is_flat(landscape, here):
+            return Found(here, Stop.FLAT)
+        method.look(here)
+        remaining = method.remaining()
+        small = remaining <= tolerance * abs(here.value) and crawling < 2
+        if small or not here.free.any() or (here.value == 0 and landscape.objective.wiring.never_negative):
+            return Found(_polished(method, here) if most and small else here, Stop.MINIMUM)
+        if not allowed or taken >= most:
+            return Found(here, Stop.BUDGET)
+        trial = _better(method, here) if crawling < 8 else None
+        if trial is None:
+            # An exact fit has a cost of pure rounding, but its parameters no longer move.
+            exact = method.sees_curvature and remaining <= 2 * abs(here.value)
+            still = exact and abs(method.solve(method.gradient)).max() <= 1e-10 * abs(here.theta).max()
+            return Found(here, Stop.MINIMUM if still or remaining <= tolerance * abs(here.value) else Stop.STALLED)
+        there = landscape.point(trial, method.order)
+        slight = here.value - there.value < min(1e-3 * remaining, 1e-8 * abs(here.value))
+        here, taken, crawling = there, taken + 1, crawling + 1 if slight else 0
+        allowed = go_on(here)
+
+
+def _better(method: Method, here: Point) -> np.ndarray | None:
+    """Shorten the step until it lowers the cost; lengthen it while the cost keeps falling."""
+    landscape = method.landscape
+    for _ in range(100):
+        step = method.step()
+        trial = landscape.clipped(here.theta + step)
+        promise = method.promise(trial - here.theta)
+        unclipped = np.array_equal(trial, here.theta + step)
+        if np.array_equal(trial, here.theta) or (unclipped and promise <= ROUNDING * abs(here.value)):
+            return None
+        value = landscape.value(trial, bound=here.value) if promise > 0 else math.inf
+        if here.value - value >= 1e-4 * promise > 0:
+            break
+        method.rejected()
+    else:
+        return None
+    share, stretch = (here.value - value) / promise, 1.0
+    # A parabola with its lowest point at the trial keeps half of what the slope promises.
+    enough = 0.6 if method.sees_curvature else 0.8
+    promising = here.value - value > enough * here.gradient @ (here.theta - trial)
+    while promising and stretch < 1e6:
+        further = landscape.clipped(here.theta + 2 * stretch * step)
+        lower = landscape.value(further, bound=value)
+        if promising := lower < value:
+            trial, value, stretch = further, lower, 2 * stretch
+    method.accepted(share, stretch)
+    return trial
+
+
+def _polished(method: Method, here: Point) -> Point:
+    """One last Newton step, which doubles the digits though the cost can barely tell."""
+    if not method.sees_curvature:
+        return here
+    trial = method.landscape.clipped(here.theta + method.step())
+    if method.landscape.value(trial) > here.value + 30 * ROUNDING * abs(here.value):
+        return here
+    there = method.landscape.point(trial, order=1)._replace(hessian=here.hessian)
+    slope = there.gradient * there.free
+    closer = method.order == 1 or slope @ method.solve(slope) <= 2 * method.remaining()
+    return there if closer else here
+
+
+def _is_flat(landscape: Landscape, here: Point) -> bool:
+    if here.gradient.any() or (here.value == 0 and landscape.objective.wiring.never_negative):
+        return False
+    if here.hessian is not None:
+        return not here.hessian.any()
+    return not landscape.product(here, np.random.default_rng(0).normal(size=len(here.theta))).any()
