@@ -87,7 +87,9 @@ def with_jax(work, order, mode, batch_axis, unroll=1):
         x, params = work.start, work.vary[0]
         if len(work.vary) > 1:
             step = jax.vmap(one_step, (None, axis, axis), (axis, 0))
-            x, params = (np.moveaxis(a, 0, axis) for a in (np.tile(x, (len(work.vary), 1)), work.vary))
+            x, params = (
+                np.moveaxis(a, 0, axis) for a in (np.tile(x, (len(work.vary), 1)), work.vary)
+            )
 
         def body(x, _):
             return step(gains, x, params)
@@ -115,7 +117,11 @@ def with_casadi(work, order):
     import casadi as ca
 
     nx, count = len(work.Q), len(work.vary)
-    x, params, theta = ca.SX.sym("x", nx), ca.SX.sym("p", work.vary.shape[1]), ca.SX.sym("K", work.K.size)
+    x, params, theta = (
+        ca.SX.sym("x", nx),
+        ca.SX.sym("p", work.vary.shape[1]),
+        ca.SX.sym("K", work.K.size),
+    )
     error = x - work.goal
     u = -ca.reshape(theta, nx, -1).T @ error
 
@@ -126,7 +132,9 @@ def with_casadi(work, order):
     step = ca.Function("step", [x, params, theta], [advanced(work, rates, x), cost], {"cse": True})
     params, theta = ca.MX.sym("p", work.vary.shape[1]), ca.MX.sym("K", work.K.size)
     total = ca.sum2(step.mapaccum(work.steps)(work.start, params, theta)[1])
-    hessian, gradient = ca.hessian(total, theta) if order == 2 else (None, ca.gradient(total, theta))
+    hessian, gradient = (
+        ca.hessian(total, theta) if order == 2 else (None, ca.gradient(total, theta))
+    )
     results = [total, gradient, hessian][: order + 1]
     one = ca.Function("one", [params, theta], [ca.densify(result) for result in results])
     summed = one.map("summed", "serial", count, [1], list(range(order + 1)))

@@ -77,7 +77,9 @@ def in_new_process(fn, *args):
 
 
 def main(names):
-    print("| Workload | Order | robustune, ms | JAX, ms | CasADi, ms | Lead | First result, s | JAX's, s |")
+    print(
+        "| Workload | Order | robustune, ms | JAX, ms | CasADi, ms | Lead | First result, s | JAX's, s |"
+    )
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     leads = []
     for work in WORKLOADS:
@@ -87,7 +89,10 @@ def main(names):
             theirs = min(in_new_process(cold, with_jax, work, order, *tuned) for _ in range(2))
             lead = min(times["JAX"], times.get("CasADi", np.inf)) / times["robustune"]
             leads += [] if work.layers else [lead]
-            shown = [f"{1e3 * times[n]:.4g}" if n in times else "not run" for n in ("robustune", "JAX", "CasADi")]
+            shown = [
+                f"{1e3 * times[n]:.4g}" if n in times else "not run"
+                for n in ("robustune", "JAX", "CasADi")
+            ]
             cells = [work.name, ["gradient", "Hessian"][order - 1], *shown, f"{lead:.1f}×"]
             print(f"| {' | '.join(cells)} | {ours:.2f} | {theirs:.2f} |", flush=True)
     if leads:

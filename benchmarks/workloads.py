@@ -29,7 +29,12 @@ class Workload:
 
 
 def chain(m, x, u, params):
-    return [x[0] + 1e-3 * x[1], x[1] + 1e-3 * (x[2] + u[0]), x[2] + 1e-3 * (x[3] + u[1]), x[3] + 1e-3 * u[2]]
+    return [
+        x[0] + 1e-3 * x[1],
+        x[1] + 1e-3 * (x[2] + u[0]),
+        x[2] + 1e-3 * (x[3] + u[1]),
+        x[3] + 1e-3 * u[2],
+    ]
 
 
 def cartpole(m, x, u, params):

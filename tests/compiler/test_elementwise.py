@@ -117,3 +117,10 @@ def test_floor_of_a_quotient_in_a_loop_is_exact():
 def test_subnormals_are_flushed_inside_and_kept_outside():
     assert compiler.compile(lambda x: x * 1e-10, (None,))(1e-300) == 0
     assert np.float64(1e-300) * normal(1)[0] * 1e-10 != 0
+
+
+def test_power_within_five_units_in_the_last_place_of_libm():
+    x, y = np.r_[abs(spread(1e-60, 1e60)), abs(spread(0.1, 10))], np.tile(spread(0.01, 5)[::-1], 2)
+    got = compiler.compile(lax.pow, (0, 0))(x, y)
+    wanted = np.array(list(map(math.pow, x, y)))
+    assert np.max(abs(got - wanted) / np.spacing(wanted)) <= 5

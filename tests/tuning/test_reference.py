@@ -21,7 +21,9 @@ LQR = rt.policies.Linear([[973, 54]])
 )
 @pytest.mark.parametrize("duration", [None, 5.0])
 def test_section_1(other, K, cost, duration):
-    problem = rt.Problem(plants=[MASS, other], policy=LQR, cost=MASS_COST, starts=[[1, 0]], duration=duration)
+    problem = rt.Problem(
+        plants=[MASS, other], policy=LQR, cost=MASS_COST, starts=[[1, 0]], duration=duration
+    )
     result = rt.tune(problem)
     assert result.converged
     assert result.stable
@@ -41,7 +43,9 @@ def test_section_1_with_an_exactly_sampled_filter():
 
 def chain(**options):
     policy, cost = rt.policies.Linear(np.ones((3, 4))), rt.costs.Quadratic(0.5, 0.5)
-    return rt.Problem(**{"plants": [CHAIN], "policy": policy, "cost": cost, "starts": np.eye(4)[:1]} | options)
+    return rt.Problem(
+        **{"plants": [CHAIN], "policy": policy, "cost": cost, "starts": np.eye(4)[:1]} | options
+    )
 
 
 CHAIN_K = [

@@ -20,12 +20,16 @@ def test_the_first_rollout_overflows(method, duration):
     result = rt.tune(scalar(1.5, duration=duration), method=method)
     assert result.converged
     assert result.stable
-    assert_allclose(result.policy.K, 1.08679955, atol=1e-5 if method == "gradient-descent" else 1e-8)
+    assert_allclose(
+        result.policy.K, 1.08679955, atol=1e-5 if method == "gradient-descent" else 1e-8
+    )
     assert_allclose(result.cost, 2.63019932, atol=1e-8)
 
 
 def test_it_overflows_on_xla_too():
-    assert_allclose(rt.tune(scalar(1.5, duration=2000, backend="xla")).policy.K, 1.08679955, atol=1e-8)
+    assert_allclose(
+        rt.tune(scalar(1.5, duration=2000, backend="xla")).policy.K, 1.08679955, atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("method", METHODS[:3])
@@ -45,7 +49,9 @@ def test_the_units_of_the_states_do_not_matter():
         cost=rt.costs.Quadratic([1e-12, 1e8], 1),
         starts=T,
     )
-    assert_allclose(rt.tune(problem).policy.K @ T, riccati(A, B, np.eye(2), np.eye(1))[1], rtol=1e-8)
+    assert_allclose(
+        rt.tune(problem).policy.K @ T, riccati(A, B, np.eye(2), np.eye(1))[1], rtol=1e-8
+    )
 
 
 @pytest.mark.parametrize("Q", [1, [1, 0]])
@@ -108,7 +114,14 @@ def test_a_changed_global_is_seen_by_new_problems_only(backend):
 
 def test_a_nan_derivative_at_the_goal_is_an_error(backend):
     plants = [rt.Plant.linear(0.9, 1, dt=1), rt.Plant.linear(0.5, 1, dt=1)]
-    problem = scalar(0, K=0.5, plants=plants, cost=lambda s: jnp.linalg.norm(s.x) ** 2, duration=9, backend=backend)
+    problem = scalar(
+        0,
+        K=0.5,
+        plants=plants,
+        cost=lambda s: jnp.linalg.norm(s.x) ** 2,
+        duration=9,
+        backend=backend,
+    )
     for call in (problem.evaluate, lambda: rt.tune(problem)):
         with pytest.raises(ValueError, match=r"derivative of the cost .* plants\[1\] at step 1 "):
             call()
@@ -134,7 +147,9 @@ def test_newton_leaves_a_saddle():
     policy = rt.policies.Function(lambda t, y, r, p: -p[0] * p[1] * y, [0, 0])
     result = rt.tune(scalar(0.9, policy=policy))
     assert result.converged
-    assert_allclose(result.policy.params.prod(), riccati(*np.array([0.9, 1, 1, 1]).reshape(4, 1, 1))[1])
+    assert_allclose(
+        result.policy.params.prod(), riccati(*np.array([0.9, 1, 1, 1]).reshape(4, 1, 1))[1]
+    )
 
 
 @pytest.mark.parametrize("duration", [3000, None])
@@ -176,14 +191,18 @@ def test_effort_at_rest_names_the_ways_out():
     for call in (problem.evaluate, lambda: rt.tune(problem)):
         with pytest.raises(ValueError, match=r"duration.*discount.*u_goal"):
             call()
-    held = scalar(0.5, policy=policy, cost=rt.costs.Quadratic(1, 1, goal=1, u_goal=0.5), starts=[[0]])
+    held = scalar(
+        0.5, policy=policy, cost=rt.costs.Quadratic(1, 1, goal=1, u_goal=0.5), starts=[[0]]
+    )
     assert_allclose(rt.tune(held).policy.K, rt.tune(scalar(0.5)).policy.K)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_plateau_is_not_a_minimum(method):
     plant = rt.Plant.linear(0.9, 1, dt=1).with_saturation((-0.01, 0.01))
-    result = rt.tune(scalar(0, K=50, plants=plant, cost=rt.costs.Quadratic(1), duration=5), method=method)
+    result = rt.tune(
+        scalar(0, K=50, plants=plant, cost=rt.costs.Quadratic(1), duration=5), method=method
+    )
     assert not result.converged
     assert "does not depend" in result.status
 
@@ -243,7 +262,9 @@ def test_a_network_balances_pendulums():
         "duration": 4,
     }
     linear = rt.tune(rt.Problem(policy=rt.policies.Linear([0, 0]), **shared))
-    result = rt.tune(rt.Problem(policy=rt.policies.Network((2, 32, 1)), **shared), max_iterations=1500)
+    result = rt.tune(
+        rt.Problem(policy=rt.policies.Network((2, 32, 1)), **shared), max_iterations=1500
+    )
     assert result.method == "quasi-newton"
     assert result.stable
     assert result.cost < linear.cost

@@ -46,7 +46,9 @@ def simulate(
     wiring.require_steps(steps)
     [batch] = wiring.batches
     widths = batch.example.model.core.nominal_size, wiring.ports.ny, wiring.ports.nu
-    require_memory(8.0 * steps * (2 + sum(widths)), f"A record of {steps:,} steps", "Shorten the duration.")
+    require_memory(
+        8.0 * steps * (2 + sum(widths)), f"A record of {steps:,} steps", "Shorten the duration."
+    )
 
     theta, z = wiring.parameters.theta, np.zeros(batch.state_count)
     call = batch.bind(_run_on, (theta, 0, z), x0[None])
@@ -74,5 +76,7 @@ def _run_on(own: Trajectory, theta: Array, first: Array, z: Array, _: None) -> A
         a = loop.act(k, z)
         return (k + 1, loop.advance(k, z, a)), (loop.x(z), loop.y(k, z), a[0])
 
-    (_, last), rows = lax.scan(advance, (first, state_of(jnp.where(first == 0, start, z))), length=_CHUNK)
+    (_, last), rows = lax.scan(
+        advance, (first, state_of(jnp.where(first == 0, start, z))), length=_CHUNK
+    )
     return ravel_pytree(last)[0], *rows

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from robustune.compiler.graph import Unsupported
-from robustune.compiler.native import Kernel, NativeCall
+from robustune.compiler.native import NativeKernel
 from robustune.compiler.program import Arguments, Axes, Call, Loops, require_memory
-from robustune.compiler.xla import XlaCall
+from robustune.compiler.xla import XlaKernel
 
 __all__ = ["Backend", "Call", "Loops", "Program", "Unsupported", "compile", "require_memory"]
 
@@ -26,18 +26,17 @@ class Program:
         backend: Backend,
     ) -> None:
         self.fn, self.batch_axes, self.summed, self.backend = fn, batch_axes, summed, backend
-        self._kernels: dict[Any, Kernel] = {}
+        self._kernels: dict[Any, NativeKernel | XlaKernel] = {}
 
     def bind(self, *args: Any) -> Call:
         """Compile for these arguments if need be, and tie them in for calls that cost little."""
         arguments = Arguments(args, self.batch_axes)
-        if self.backend == "xla":
-            return XlaCall(self.fn, arguments, self.summed)
         few = min(arguments.count - 1, 32).bit_length()  # a short batch takes fewer lanes
         key = arguments.tree, tuple(leaf.item for leaf in arguments.leaves), few
         if key not in self._kernels:
-            self._kernels[key] = Kernel(self.fn, arguments, self.summed)
-        return NativeCall(self._kernels[key], arguments)
+            make = NativeKernel if self.backend == "native" else XlaKernel
+            self._kernels[key] = make(self.fn, arguments, self.summed)
+        return self._kernels[key].bind(arguments)
 
     def __call__(self, *args: Any, steps: int = 1000) -> Any:
         return self.bind(*args)(steps=steps)

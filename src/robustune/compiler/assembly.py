@@ -129,6 +129,20 @@ class Assembly:
         name = f"llvm.{name}.{self.suffix(kind, varying)}"
         return self.emit(self.call(name, args, args[0].type, flags), kind, varying)
 
+    def library(self, name: str, args: Sequence[Value]) -> Value:
+        """A function of the C library, called for one lane after another."""
+        args = self.alike(args)
+        if not args[0].varying:
+            return self.emit(self.call(name, args, "double"), FLOAT, False)
+        for i, arg in enumerate(args):
+            self.lines.append(f"store {arg}, ptr %exchange{i}, align 8")
+        exchanges = [Buffer(f"%exchange{i}", FLOAT, False, self.lanes) for i in range(len(args))]
+        with self.counting(self.lanes) as lane:
+            self.store(
+                exchanges[0], lane, self.library(name, [self.load(e, lane) for e in exchanges])
+            )
+        return self.emit(f"load {args[0].type}, ptr %exchange0, align 8", FLOAT, True)
+
     def any(self, mask: Value) -> Value:
         if not mask.varying:
             return mask

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from robustune.compiler.graph import FLOAT, INT, Node, is_nan, maximum, minimum, select
+from robustune.compiler.loops import when
 
 # Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2.0**52
@@ -23,7 +24,6 @@ _HALF_PI = tuple(
     map(float.fromhex, ("0x1.921fb544p0", "0x1.0b4611a6p-34", "0x1.3198a2e037073p-69"))
 )
 _LN2 = tuple(map(float.fromhex, ("0x1.62e42feep-1", "0x1.a39ef35793c76p-33")))
-_LARGEST_ANGLE = 1e6
 
 
 def library(name: str, *args: Node) -> Node:
@@ -48,19 +48,33 @@ def cos(x: Node) -> Node:
 
 
 def tan(x: Node) -> Node:
-    return sin(x) / cos(x)
+    return sin(x).over(cos(x))
 
 
-def _sin_cos(x: Node) -> tuple[Node, Node]:
-    quadrant, r = _reduce(x, 2 / math.pi, _HALF_PI)
-    r2 = r * r
-    s = r + r * r2 * _evaluate(r2, _series(_sin_term, 0, 0.62, 6))
-    c = 1.0 + r2 * (r2 * _evaluate(r2, _series(_cos_term, 0, 0.62, 6)) - 0.5)
-    odd = (quadrant << 63) < 0
-    sine = _flip(select(odd, c, s), quadrant << 62)
-    cosine = _flip(select(odd, s, c), (quadrant + 1) << 62)
-    huge = abs(x) > _LARGEST_ANGLE
-    return _rarely(huge, "sin", x, sine), _rarely(huge, "cos", x, cosine)
+def _sin_cos(angle: Node) -> Sequence[Node]:
+    """Angles within ±π/4, as most are near an equilibrium, branch around all but the series."""
+
+    def reduced(x: Node, _: Node) -> tuple[Node, Node]:
+        return _reduce(x, 2 / math.pi, _HALF_PI)[::-1]
+
+    def placed(s: Node, c: Node, quadrant: Node, x: Node) -> list[Node]:
+        odd = (quadrant << 63) < 0
+        sine = _flip(select(odd, c, s), quadrant << 62)
+        cosine = _flip(select(odd, s, c), (quadrant + 1) << 62)
+        return [_mended(sine, _is_huge, "sin", x), _mended(cosine, _is_huge, "cos", x), quadrant, x]
+
+    if ("sin", angle) not in angle.graph.memo:
+        large = abs(angle) > 0.785
+        r, quadrant = when(large, [angle, angle.graph.index(0)], reduced)
+        r2 = r * r
+        s = r + r * r2 * _evaluate(r2, _series(_sin_term, 0, 0.62, 6))
+        c = (1.0 - 0.5 * r2) + r2 * r2 * _evaluate(r2, _series(_cos_term, 0, 0.62, 6))
+        angle.graph.memo["sin", angle] = when(large, [s, c, quadrant, angle], placed)
+    return angle.graph.memo["sin", angle]
+
+
+def _is_huge(angle: Node) -> Node:
+    return abs(angle) > 1e6
 
 
 def exp(x: Node) -> Node:
@@ -82,12 +96,33 @@ def _expm1_near_zero(r: Node) -> Node:
 
 
 def tanh(x: Node) -> Node:
+    """Lambert's continued fraction, x / (1 + x² / (3 + x² / (5 + …))), needs no reduction near 0."""
+    if ("tanh", x) not in x.graph.memo:
+        top, bottom = _lambert(12)
+        shortfall = [b - t for b, t in zip(bottom, [*top, 0], strict=True)][1:]  # 1 - top / bottom
+        near = x - x * (x * x) * _evaluate(x * x, shortfall).over(_evaluate(x * x, bottom))
+        x.graph.memo["tanh", x], _ = when(
+            abs(x) > 1.9, [near, x], lambda near, x: (select(abs(x) > 1.9, _far_tanh(x), near), x)
+        )
+    return x.graph.memo["tanh", x]
+
+
+@functools.cache
+def _lambert(depth: int) -> tuple[list[float], list[float]]:
+    """That fraction over x, cut off at this depth, as a ratio of polynomials in x²."""
+    terms = [math.comb(depth, j) * 2**j / math.perm(2 * depth, j) for j in range(depth + 1)]
+    return terms[1::2], terms[0::2]
+
+
+def _far_tanh(x: Node) -> Node:
     """With exp(2|x|) = s (E + O) / (E - O), a [6/6] Padé approximant, one division serves."""
     k, r = _reduce(minimum(abs(x), 20.0), 2 / math.log(2), [piece / 2 for piece in _LN2])
-    pade = [math.comb(6, j) * 2**j / math.perm(12, j) for j in range(7)]
-    even, odd = _evaluate(r * r, pade[0::2]), r * _evaluate(r * r, pade[1::2])
+    top, bottom = _lambert(6)
+    even, odd = _evaluate(r * r, bottom), r * _evaluate(r * r, top)
     s = _power_of_two(k)
-    return copysign(((s - 1.0) * even + (s + 1.0) * odd) / ((s + 1.0) * even + (s - 1.0) * odd), x)
+    return copysign(
+        ((s - 1.0) * even + (s + 1.0) * odd).over((s + 1.0) * even + (s - 1.0) * odd), x
+    )
 
 
 def logistic(x: Node) -> Node:
@@ -96,25 +131,28 @@ def logistic(x: Node) -> Node:
 
 def sinh(x: Node) -> Node:
     e = expm1(abs(x))
-    return _rarely(abs(x) > 700.0, "sinh", x, copysign(0.5 * (e + e / (e + 1.0)), x))
+    return _mended(copysign(0.5 * (e + e.over(e + 1.0)), x), lambda x: abs(x) > 700.0, "sinh", x)
 
 
 def cosh(x: Node) -> Node:
     e = exp(abs(x))
-    return _rarely(abs(x) > 700.0, "cosh", x, 0.5 * e + 0.5 / e)
+    return _mended(0.5 * e + 0.5 / e, lambda x: abs(x) > 700.0, "cosh", x)
 
 
 def log(x: Node) -> Node:
-    """x = 2^k (1 + f), and log(1 + f) = 2 atanh(s) for s = f / (2 + f)."""
+    k, near_one = _log_parts(x)
+    otherwise = select(x.eq(0.0), -math.inf, select(x > 0.0, x, math.nan))
+    return select((x > 0.0) & (x < math.inf), k * _LN2[0] + (k * _LN2[1] + near_one), otherwise)
+
+
+def _log_parts(x: Node) -> tuple[Node, Node]:
+    """For x = 2^k (1 + f): k, and log(1 + f) = 2 atanh(s) with s = f / (2 + f)."""
     bits = _bits(x)
     exponent = (bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> 52
     f = _from_bits(bits - (exponent << 52)) - 1.0
     k = _from_bits(exponent + int(np.float64(_ROUNDER).view(np.int64))) - _ROUNDER
-    s = f / (2.0 + f)
-    near_one = f - s * (f - s * s * _evaluate(s * s, _series(_log_term, 0, 0.03, 7)))
-    value = k * _LN2[0] + (k * _LN2[1] + near_one)
-    otherwise = select(x.eq(0.0), -math.inf, select(x > 0.0, x, math.nan))
-    return select((x > 0.0) & (x < math.inf), value, otherwise)
+    s = f.over(2.0 + f)
+    return k, f - s * (f - s * s * _evaluate(s * s, _series(_log_term, 0, 0.03, 7)))
 
 
 def log1p(x: Node) -> Node:
@@ -146,7 +184,7 @@ def acos(x: Node) -> Node:
 def _first_quadrant(a: Node, b: Node) -> Node:
     """atan(a / b) for a, b ≥ 0, measured from the nearest of 0, π/4 and π/2."""
     low, high = a <= b * math.tan(math.pi / 8), b <= a * math.tan(math.pi / 8)
-    t = select(low, a, select(high, -b, a - b)).apply("div", select(low, b, select(high, a, a + b)))
+    t = select(low, a, select(high, -b, a - b)).over(select(low, b, select(high, a, a + b)))
     base = select(low, 0.0, select(high, math.pi / 2, math.pi / 4))
     return base + (t + t * (t * t) * _evaluate(t * t, _series(_atan_term, 0, 0.172, 11)))
 
@@ -168,7 +206,12 @@ def power(x: Node, y: Node) -> Node:
             x = select(x.eq(-math.inf) | x.eq(0.0), abs(x), x)
             value = integer_power(x, int(abs(y.attr))) * sqrt(x)
             return value if y.attr > 0 else 1.0 / value
-    return library("pow", x, y)
+    # x^y = 2^(k y) (1 + f)^y. The leading half of y times k is exact, and so is its integer part.
+    k, near_one = _log_parts(x)
+    leading = _from_bits(_bits(y) & -(2**26))
+    whole, fraction = _reduce(k.apply("rounded_mul", leading), 1.0, [1.0])
+    usual = exp((fraction + k * (y - leading)) * math.log(2) + y * near_one) * _power_of_two(whole)
+    return _mended(usual, lambda x, y: ~((x > 1e-70) & (x < 1e70) & (abs(y) < 4.0)), "pow", x, y)
 
 
 def _reduce(x: Node, per_unit: float, unit: Sequence[float]) -> tuple[Node, Node]:
@@ -196,11 +239,13 @@ def _from_bits(bits: Node) -> Node:
     return bits.apply("from_bits", kind=FLOAT)
 
 
-def _rarely(condition: Node, name: str, x: Node, usual: Node) -> Node:
-    """The C library's `name(x)` where the condition holds, behind a branch."""
-    if condition.equals(False):
-        return usual
-    return x.graph.node("rarely", (condition, x, usual), FLOAT, name)
+def _mended(usual: Node, wrong: Callable[..., Node], name: str, *args: Node) -> Node:
+    """The C library's `name(*args)` where `wrong(*args)` holds, behind a branch."""
+
+    def mend(usual: Node, *args: Node) -> list[Node]:
+        return [select(wrong(*args), library(name, *args), usual), *args]
+
+    return when(wrong(*args), [usual, *args], mend)[0]
 
 
 def _evaluate(x: Node, coefficients: Sequence[float]) -> Node:

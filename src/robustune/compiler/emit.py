@@ -15,6 +15,7 @@ _BINARY = {  # for floats, and for integers
     "add": ("fadd", "add"),
     "sub": ("fsub", "sub"),
     "mul": ("fmul", "mul"),
+    "rounded_mul": ("fmul", ""),
     "div": ("fdiv", "sdiv"),
     "rem": ("", "srem"),
     "lt": ("fcmp olt", "icmp slt"),
@@ -95,7 +96,7 @@ class Emitter:
                 args = [code.cast("zext", arg, INT) for arg in args]
             return code.binary(_BINARY[op][x.kind is not FLOAT], args[0], args[1], node.kind)
         if op in _INTRINSICS:
-            return code.intrinsic(_INTRINSICS[op], args)
+            return code.intrinsic(_INTRINSICS[op], args, flags=node.attr or "")
         if op in _CASTS:
             return code.cast(_CASTS[op], x, node.kind)
         match op:
@@ -117,45 +118,8 @@ class Emitter:
                 rounded = code.raw(f"fptrunc {x} to {single}")
                 return code.emit(f"fpext {single} {rounded} to {x.type}", FLOAT, x.varying)
             case "call":
-                return self._library(node.attr, args)
-            case "rarely":
-                return self._rarely(node.attr, *code.alike(args))
+                return code.library(node.attr, args)
         raise AssertionError(f"no instruction for {node}")
-
-    def _library(self, name: str, args: Sequence[Value]) -> Value:
-        code, args = self.code, self.code.alike(args)
-        if not args[0].varying:
-            return code.emit(code.call(name, args, "double"), FLOAT, False)
-        result = code.named("poison", FLOAT, True)
-        for lane in range(code.lanes):
-            own = [code.emit(f"extractelement {arg}, i64 {lane}", FLOAT, False) for arg in args]
-            value = self._library(name, own)
-            result = code.emit(f"insertelement {result}, {value}, i64 {lane}", FLOAT, True)
-        return result
-
-    def _rarely(self, name: str, condition: Value, x: Value, usual: Value) -> Value:
-        """The call is kept out of line, so that the usual path stays short."""
-        code, helper = self.code, f"rarely.{name}.{int(x.varying)}"
-        if helper not in code.declarations:
-            inner = Emitter(self.schedule, Assembly(code.lanes, declarations=code.declarations))
-            given = inner.code.emit(f"load {x.type}, ptr %x, align 8", FLOAT, x.varying)
-            value = inner._library(name, [given])
-            code.declarations[helper] = (
-                f"define internal void @{helper}(ptr %x) noinline cold nounwind {{\n"
-                f"{inner.code.text()}\nstore {value}, ptr %x, align 8\nret void\n}}"
-            )
-        before, slow, after = code.block, code.label(), code.label()
-        code.branch(code.any(condition), slow, after, rare=True)
-        code.begin(slow)
-        code.lines += [
-            f"store {x}, ptr %exchange, align 8",
-            f"call void @{helper}(ptr %exchange)",
-        ]
-        exact = code.emit(f"load {x.type}, ptr %exchange, align 8", FLOAT, x.varying)
-        mended = code.select(condition, exact, usual)
-        code.jump(after)
-        code.begin(after)
-        return code.merge([(usual, mended)], (before, slow))[0]
 
     def _array(self, node: Node, reusable: set[Node]) -> None:
         if node.op == "pack":
@@ -223,7 +187,7 @@ class Emitter:
             firsts += [*map(code.spread, firsts), enter]
 
         before, head, after = code.block, code.label(), code.label()
-        code.branch(code.any(enter), head, after)
+        code.branch(code.any(enter), head, after, rare=loop.attr.trips == 1)
         code.begin(head)
         phis = [code.phi(first, before) for first in firsts]
         current = [value for value, _ in phis]

@@ -93,8 +93,12 @@ class Node:
         other = self.like(other)
         if self.equals(0) and other.op != "const":
             return self
-        if other.level < self.level:  # one reciprocal serves every pass of the loop
-            return self * (1.0 / other)
+        if self.level:  # in a loop, one reciprocal serves many passes, or the derivative as well
+            return _rewritten(self * (1.0 / other), "div", self, other)
+        return self.over(other)
+
+    def over(self, other: Operand) -> Node:
+        """A true division, rounded once."""
         return self.apply("div", other)
 
     def __rtruediv__(self, other: Operand) -> Node:
@@ -146,10 +150,14 @@ Operand = Node | float
 class Graph:
     """Makes nodes, folding constants and merging repeats."""
 
-    def __init__(self, tile: tuple[int, int] = (3, 2)) -> None:
-        self.tile = tile  # rows and columns of a dense product that stay in registers
+    def __init__(self, registers: int = 16, lone: bool = False) -> None:
+        self.registers = registers
+        self.has_tiles = False  # whether a product fills those registers with one vector of lanes
+        self.lone = lone  # one lane, whose speed is that of its longest chain of operations
         self.counter = itertools.count(1)
         self.tables: list[np.ndarray] = []
+        self.memo: dict[Any, Any] = {}  # for what is built from loops, which are never merged
+        self.as_written: dict[Node, tuple[str, Node, Node]] = {}  # see `exact`
         self._nodes: dict[tuple, Node] = {}
 
     def node(
@@ -246,12 +254,19 @@ def minimum(a: Node, b: Operand) -> Node:
 
 
 def exact(x: Node) -> Node:
-    """Undo a shared reciprocal, for a use that jumps on the last bit: floor(49 * (1 / 49)) is 0."""
-    if x.op == "mul":
-        for a, b in (x.args, x.args[::-1]):
-            if b.op == "div" and b.args[0].equals(1):
-                return a.apply("div", b.args[1])
-    return x
+    """Undo any regrouping, for a use that jumps on the last bit: floor(49 * (1 / 49)) is 0."""
+    if x.op == "neg":
+        return -exact(x.args[0])
+    if x not in x.graph.as_written:
+        return x
+    op, a, b = x.graph.as_written[x]
+    return exact(a).apply(op, exact(b))
+
+
+def _rewritten(result: Node, op: str, a: Node, b: Node) -> Node:
+    if result.id > max(a.id, b.id):
+        result.graph.as_written[result] = op, a, b
+    return result
 
 
 def _outermost(node: Node) -> tuple[int, bool, int]:
@@ -272,10 +287,18 @@ def _add(a: Node, b: Node) -> Node:
         return a
     if a.id > b.id:
         a, b = b, a
+    if a.kind is INT:  # constants gather on the outside, where they become part of an address
+        for term, rest in ((a, b), (b, a)):
+            x, c = _offset(term)
+            if c is not None:
+                return x + (c + rest) if rest.op == "const" else (x + rest) + c
     if a.kind is FLOAT:
         # Fusing here, not in LLVM, makes a value that is computed twice the same both times.
         # JAX's derivative of max compares such values for equality.
         level = max(a.level, b.level)
+        (x, c), (y, d) = _scaled(a), _scaled(b)
+        if c is d and c is not None and a.level == b.level:
+            return _rewritten((x + y) * c, "add", a, b)
         for term, rest in ((b, a), (a, b)):
             opposite = _negated(term)
             product = term if opposite is None else opposite
@@ -297,7 +320,35 @@ def _multiply(a: Node, b: Node) -> Node:
         return -(a.args[0] * b)
     if b.op == "neg":
         return -(a * b.args[0])
+    if a.kind is INT and a.op == "const" and (c := _offset(b)[1]) is not None:
+        return _offset(b)[0] * a + c * a
+    if a.kind is FLOAT:
+        outer, inner = sorted((a, b), key=_outermost)
+        if inner.op == "to_float":  # a time, k dt, must round as it does everywhere else
+            return a.graph.apply("rounded_mul", (inner, outer), FLOAT)
+        x, c = _scaled(inner)
+        if c is not None and outer.level < inner.level:
+            return _rewritten(x * (c * outer), "mul", a, b)
     return a.graph.apply("mul", (a, b) if a.id < b.id else (b, a), a.kind)
+
+
+def _offset(node: Node) -> tuple[Node, Node | None]:
+    """The node as x + c, if it is a sum with a constant."""
+    if node.op == "add":
+        c, x = sorted(node.args, key=_outermost)
+        if c.op == "const":
+            return x, c
+    return node, None
+
+
+def _scaled(node: Node) -> tuple[Node, Node | None]:
+    """The node as x c, if it is a product whose factor c is known before its loop begins."""
+    product = node.args[0] if node.op == "neg" else node
+    if product.op == "mul":
+        c, x = sorted(product.args, key=_outermost)
+        if c.level < x.level:
+            return (x if product is node else -x), c
+    return node, None
 
 
 def _compare(op: str, a: Node, b: Node) -> Node:
@@ -324,6 +375,7 @@ _FOLD: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "rounded_mul": operator.mul,
     "div": _divide,
     "rem": lambda a, b: a - b * _divide(a, b),
     "neg": operator.neg,

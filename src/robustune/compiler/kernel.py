@@ -85,9 +85,10 @@ ret i64 %outcome
 }}
 
 define internal i64 @block(ptr %control, ptr noalias align 64 %scratch, ptr noalias align 64 %tape,
-    i64 %room, i64 %base, i64 %which, i1 %fresh) noinline nounwind "min-legal-vector-width"="512" {{
+    i64 %room, i64 %base, i64 %which, i1 %fresh) noinline nounwind alignstack(64) "min-legal-vector-width"="512" {{
 entry:
-%exchange = alloca [{lanes} x double]
+%exchange0 = alloca [{lanes} x double]
+%exchange1 = alloca [{lanes} x double]
 %stop = getelementptr i64, ptr %control, i64 {stop}
 {body}
 ret i64 0

@@ -84,6 +84,20 @@ def repeat(
     return [results[param] for param in params]
 
 
+def when(
+    condition: Node, values: Sequence[Node], change: Callable[..., Sequence[Node]]
+) -> Sequence[Node]:
+    """`change(*values)` if the condition holds in any lane, behind a branch; otherwise `values`."""
+    if condition.op == "const":
+        return change(*values) if condition.attr else values
+    scope = Scope(condition.graph)
+    params = [scope.param(value.kind) for value in values]
+    for param, first, following in zip(params, values, change(*params), strict=True):
+        scope.carry(param, first, following)
+    results = scope.close(condition.apply("any"), condition.like(False), trips=1)
+    return [results[param] for param in params]
+
+
 def operands(node: Node) -> Sequence[Node]:
     """Everything that must exist before the node runs."""
     return [*node.args, *node.attr.free] if node.op == "loop" else node.args

@@ -63,7 +63,7 @@ class Lowering:
         for var, tensor in zip(jaxpr.invars, args, strict=True):
             write(var, tensor)
         for equation in equations:
-            results = Site(self, equation).lower([read(atom) for atom in equation.invars])
+            results = Site(self, equation, reads).lower([read(atom) for atom in equation.invars])
             for var, tensor in zip(equation.outvars, results, strict=True):
                 write(var, tidy(tensor))
         return [read(atom) for atom in jaxpr.outvars]
@@ -72,7 +72,8 @@ class Lowering:
 class Site:
     """One equation, as its rule sees it. `shape`, `dtype` and `kind` are its first result's."""
 
-    def __init__(self, lowering: Lowering, equation: JaxprEqn) -> None:
+    def __init__(self, lowering: Lowering, equation: JaxprEqn, reads: Counter[Var]) -> None:
+        self._reads = reads
         self.lowering, self.graph = lowering, lowering.graph
         self.equation, self.params = equation, equation.params
         self.name = equation.primitive.name
@@ -88,6 +89,10 @@ class Site:
             return [Scalars(self.graph, objects([], self.shape), self.kind)]
         results = RULES[self.name](self, *operands)
         return [results] if isinstance(results, Tensor) else results
+
+    def is_only_reader(self, operand: int) -> bool:
+        atom = self.equation.invars[operand]
+        return isinstance(atom, Var) and self._reads[atom] == 1
 
     def expand(self, fn: Callable[..., Any], *operands: Tensor) -> list[Tensor]:
         """Lower the equation as `fn`, which says the same in simpler JAX primitives."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 import itertools
 import threading
@@ -17,6 +18,14 @@ from robustune.compiler import cache
 _LOCK = threading.Lock()  # LLVM's contexts are not safe across threads
 _NAMES = itertools.count()
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+
+
+class Effort(enum.Enum):
+    """How much LLVM optimises."""
+
+    TIDY = enum.auto()  # enough for a graph that is already simplified and in lanes
+    LOOPS = enum.auto()  # the usual passes, which vectorise loops
+    EVERYTHING = enum.auto()  # straight code too, which takes too long if there is much of it
 
 
 @dataclass(frozen=True)
@@ -55,19 +64,18 @@ class Function:
 
 
 @functools.lru_cache(maxsize=256)
-def load(assembly: str, target: Target, vectorise: bool) -> Function:
+def load(assembly: str, target: Target, effort: Effort) -> Function:
     """The module's `run`, from the disk cache if it is there."""
-    key = repr((assembly, target, vectorise, llvmlite.__version__, llvm.llvm_version_info))
+    key = repr((assembly, target, effort, llvmlite.__version__, llvm.llvm_version_info))
     with _LOCK:
         jit = _jit()
-        code = cache.fetch(key, lambda: object_code(assembly, target, vectorise))
+        code = cache.fetch(key, lambda: object_code(assembly, target, effort))
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         library = builder.export_symbol("run").link(jit, f"kernel{next(_NAMES)}")
     return Function(_SIGNATURE(library["run"]), library)
 
 
-def object_code(assembly: str, target: Target, vectorise: bool) -> bytes:
-    """Machine code. The graph is already simplified, so a few passes do unless loops need SIMD."""
+def object_code(assembly: str, target: Target, effort: Effort) -> bytes:
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="default"
     )
@@ -76,12 +84,12 @@ def object_code(assembly: str, target: Target, vectorise: bool) -> bytes:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = vectorise
+        options.loop_vectorization = True
+        options.slp_vectorization = effort is Effort.EVERYTHING
         options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
-        if vectorise:
-            passes = builder.getModulePassManager()
-        else:
+        passes = builder.getModulePassManager()
+        if effort is Effort.TIDY:
             passes = llvm.create_new_module_pass_manager()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +12,8 @@ import numpy as np
 from jax import lax
 
 from robustune.compiler import machine, reversal, rules, threads  # noqa: F401
-from robustune.compiler.graph import FLOAT, INT, Graph, Kind, Node
+from robustune.compiler.graph import FLOAT, INT, Graph, Kind
 from robustune.compiler.kernel import Control, Output, assemble
-from robustune.compiler.loops import code_size
 from robustune.compiler.lowering import Lowering
 from robustune.compiler.program import Arguments, Call, Leaf, summed_leaves
 from robustune.compiler.schedule import Schedule
@@ -32,7 +31,7 @@ class NativeLoops:
         return lax.map(fn, rows)  # written out when small, so that zeros in the rows fold away
 
 
-class Kernel:
+class NativeKernel:
     """Machine code for one function and one shape of item."""
 
     def __init__(self, fn: Callable[..., Any], arguments: Arguments, summed: Any) -> None:
@@ -44,19 +43,31 @@ class Kernel:
         self.results, self.tree = jax.tree.flatten(results)
         self.summed = summed_leaves(results, summed)
 
-        graph = Graph(tile=(4, 3) if target.registers == 32 else (3, 2))
+        graph = Graph(target.registers, lone=arguments.count == 1)
         inputs = [_input(graph, i, leaf) for i, leaf in enumerate(arguments.leaves)]
         tensors = Lowering.on(graph).call(jaxpr, inputs)
         outputs = [Output(t.array, s) for t, s in zip(tensors, self.summed, strict=True) if t.size]
         schedule = Schedule([output.array for output in outputs])
         self.tables = graph.tables
         self.work = schedule.work(schedule.top())
-        self.lanes = _lanes(schedule, arguments.count, target)
+        self.lanes = _lanes(graph, schedule, arguments.count, target)
         self.assembly, self.scratch_bytes = assemble(
             schedule, len(inputs), len(self.tables), outputs, self.lanes, target.architecture
         )
-        has_array_loops = any(n.op == "loop" and n.attr.trips for n in schedule.live)
-        self.function = machine.load(self.assembly, target, self.lanes == 1 and has_array_loops)
+        self.function = threads.watched(
+            machine.load, self.assembly, target, _effort(schedule, self.lanes)
+        )
+
+    def bind(self, arguments: Arguments) -> Call:
+        return NativeCall(self, arguments)
+
+
+def _effort(schedule: Schedule, lanes: int) -> machine.Effort:
+    """With one lane the vector registers are idle, and LLVM may find a use for them."""
+    if lanes == 1 and len(schedule.live) < 2500:
+        return machine.Effort.EVERYTHING
+    loops = any(node.op == "loop" and (node.attr.trips or 0) > 1 for node in schedule.live)
+    return machine.Effort.LOOPS if lanes == 1 and loops else machine.Effort.TIDY
 
 
 def _input(graph: Graph, number: int, leaf: Leaf) -> Tensor:
@@ -74,20 +85,18 @@ def _input(graph: Graph, number: int, leaf: Leaf) -> Tensor:
     return Stored(own.array, shape, own.nodes if size <= SMALL else None)
 
 
-def _lanes(schedule: Schedule, count: int, target: machine.Target) -> int:
+def _lanes(graph: Graph, schedule: Schedule, count: int, target: machine.Target) -> int:
     """Several registers' worth when a step is short, since then each operation waits on the last."""
-    import os
 
     loops = [node for node in schedule.live if node.op == "loop"]
-    longest = max((schedule.work(schedule.inside(loop)) for loop in loops), default=0)
-    registers = int(os.environ.get("RT_REGS", 0)) or (4 if longest < 150 else 2)
+    longest = max((len(schedule.inside(loop)) for loop in loops), default=0)
+    registers = 4 if longest < 150 else 2 if longest < 40 * target.registers else 1
+    registers = 1 if graph.has_tiles else registers
     return min(target.width * registers, 1 << (count - 1).bit_length())
 
 
 class NativeCall(Call):
-    backend = "native"
-
-    def __init__(self, kernel: Kernel, arguments: Arguments) -> None:
+    def __init__(self, kernel: NativeKernel, arguments: Arguments) -> None:
         self.kernel, self.batch, count = kernel, arguments.batch, arguments.count
         self.inputs = [_held(leaf) for leaf in arguments.leaves]
         blocks = -(-count // kernel.lanes)
@@ -116,7 +125,7 @@ class NativeCall(Call):
         if not summed:
             return lambda: held.astype(result.dtype)
         if self.chunks == 1:
-            return held[0, ...].copy
+            return held[0, ...].copy if result.shape else held.item
 
         def add_up() -> np.ndarray:
             with np.errstate(all="ignore"):
@@ -126,8 +135,8 @@ class NativeCall(Call):
 
     def __call__(self, *leading: Any, steps: int = 1000) -> Any:
         with self.lock:
-            for held, value in zip(self.inputs, leading, strict=False):
-                held[...] = value
+            for i, value in enumerate(leading):
+                self.inputs[i][()] = value
             self.job.run(self.work * steps)
             return self.kernel.tree.unflatten([read() for read in self.readers])
 

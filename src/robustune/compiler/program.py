@@ -49,8 +49,6 @@ class Leaf:
 class Call(ABC):
     """A program tied to its arguments."""
 
-    backend: str
-
     @abstractmethod
     def __call__(self, *leading: Any, steps: int = 1000) -> Any:
         """Run, with new values for the first few arguments, each one array outside the batch.

@@ -21,7 +21,8 @@ from robustune.compiler.tensors import Carry, Index, Stored, Tensor, View
 
 # Rough costs, in additions. Recording is a store, a load and the memory traffic between them.
 _RECORDING_COST = 6.0
-_COSTS = {"neg": 0.0, "div": 8.0, "sqrt": 8.0, "call": 100.0, "rarely": 100.0}
+_RECORDING_COST_FOR_ONE_LANE = 3.0
+_COSTS = {"neg": 0.0, "div": 8.0, "sqrt": 8.0, "call": 100.0}
 
 _primitive = Primitive("there_and_back")
 _primitive.multiple_results = True
@@ -92,8 +93,9 @@ def _there_and_back(site: Site, steps: Tensor, *rest: Tensor) -> list[Tensor]:
 def _worth_recording(needed: Sequence[Node], k: Node, forward: set[Node]) -> list[Node]:
     """Those needed values, and states, that cost more to compute again than to record."""
     available, recorded = {k}, []
+    recording = _RECORDING_COST_FOR_ONE_LANE if k.graph.lone else _RECORDING_COST
     for node in needed:  # oldest first, so that each can build on those before it
-        budget = _RECORDING_COST * (node.size or 1)
+        budget = recording * (node.size or 1)
         cone: dict[Node, None] = {}
         stack = [node]
         while stack and budget >= 0:
@@ -103,7 +105,7 @@ def _worth_recording(needed: Sequence[Node], k: Node, forward: set[Node]) -> lis
             cone[part] = None
             stack.extend(operands(part))
             if part.op == "param":  # a state is usually wanted by several values
-                budget -= _RECORDING_COST / 2 * (part.size or 1)
+                budget -= recording / 2 * (part.size or 1)
             elif part in forward:  # otherwise it is computed once either way
                 budget -= _cost(part)
         if budget < 0:

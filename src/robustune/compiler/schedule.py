@@ -15,6 +15,7 @@ class Schedule:
         self.live: set[Node] = set()
         self._owners: dict[Node, tuple[Node, int]] = {}
         self._reads: dict[Node, list[Node]] = {}
+        self._inside: dict[Node, list[Node]] = {}
         self._mark_live()
         self.varying = self._find_varying()
 
@@ -31,7 +32,10 @@ class Schedule:
         return self._ordered(node for node in self.live if node.level == 0)
 
     def inside(self, loop: Node) -> list[Node]:
-        return self._ordered(n for n in loop.attr.inner if n in self.live and n.op != "param")
+        if loop not in self._inside:
+            nodes = (n for n in loop.attr.inner if n in self.live and n.op != "param")
+            self._inside[loop] = self._ordered(nodes)
+        return self._inside[loop]
 
     def ends(self, loop: Node) -> list[Node]:
         """What must be ready when a pass ends."""
@@ -102,14 +106,30 @@ class Schedule:
                 stack += infects[node]
         return varying
 
-    def _ordered(self, nodes: Iterable[Node]) -> list[Node]:
-        """Oldest first, but a load goes ahead of the store that would overwrite its array."""
-        order: dict[Node, tuple[int, int]] = {}
-        overwritten: dict[Node, int] = {}
-        for node in sorted(nodes, key=lambda node: node.id):
-            order[node] = node.id, 0
-            if node.op == "store":
-                overwritten.setdefault(node.args[0], node.id)
-            elif node.op == "load" and node.args[1].id < overwritten.get(node.args[0], 0):
-                order[node] = overwritten[node.args[0]], -1
-        return sorted(order, key=order.__getitem__)
+    def _ordered(self, unordered: Iterable[Node]) -> list[Node]:
+        """Depth first, so that values are made near their use and stay in registers.
+
+        Whatever reads an array goes ahead of what may overwrite it, which saves a copy.
+        """
+        nodes = sorted(unordered, key=lambda node: node.id)
+        ahead = {node: set(self.reads(node)) for node in nodes}
+        readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for array in {operand for operand in self.reads(node) if operand.size is not None}:
+                if node.op != "load":
+                    ahead[node].update(readers[array])
+                elif readers[array] and (last := readers[array][-1]).op == "store":
+                    if node.args[1].id < last.id:
+                        ahead[last].add(node)
+                        continue
+                readers[array].append(node)
+        needed = set().union(*ahead.values())
+        stack = [node for node in reversed(nodes) if node.op == "store" or node not in needed]
+        order: dict[Node, None] = {}
+        while stack:
+            waiting = [node for node in ahead.pop(stack[-1], ()) if node in ahead]
+            if waiting:
+                stack += sorted(waiting, key=lambda node: -node.id)
+            else:
+                order[stack.pop()] = None
+        return list(order)

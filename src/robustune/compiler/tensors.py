@@ -99,6 +99,12 @@ class Scalars(Tensor):
     def array(self) -> Node:
         return self.graph.pack(list(self.nodes.flat), self.kind)
 
+    def added_to(self, array: Node) -> Node:
+        for position, node in enumerate(self.nodes.flat):
+            if not node.equals(0):
+                array = self.graph.store(array, position, self.graph.load(array, position) + node)
+        return array
+
     def holding(self, nodes: np.ndarray | Node) -> Scalars:
         return Scalars(self.graph, nodes, self.kind)
 

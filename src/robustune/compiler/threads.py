@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -14,10 +15,13 @@ import psutil
 from robustune.compiler.kernel import Control
 from robustune.compiler.program import require_memory
 
+T = TypeVar("T")
+
 # In operations. Below the first, waking a thread costs more than it saves. Above the second the
 # caller only waits, since Python cannot handle a signal while its thread is inside a kernel.
 _WORTH_SHARING = 1_000_000
 _WORTH_WATCHING = 100_000_000
+_NEXT, _STOP = int(Control.NEXT), int(Control.STOP)
 
 
 def count() -> int:
@@ -36,6 +40,11 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max_workers=256, thread_name_prefix="robustune")
 
 
+def watched(fn: Callable[..., T], *args: Any) -> T:
+    """`fn(*args)` on another thread, so that Ctrl-C need not wait for it."""
+    return _pool(os.getpid()).submit(fn, *args).result()
+
+
 class _Memory:
     """A block aligned to a cache line, which only grows."""
 
@@ -43,8 +52,7 @@ class _Memory:
         self.size, self.address, self.block = 0, 0, np.empty(0, np.uint8)
 
     def reserve(self, size: int) -> None:
-        self.__init__()  # type: ignore[misc]
-        require_memory(size, "Each thread", "Shorten the duration, or sample more slowly.")
+        require_memory(size - self.size, "Each thread", "Use fewer states or parameters.")
         self.block = np.empty(size + 64, np.uint8)
         self.size, self.address = size, -(-self.block.ctypes.data // 64) * 64
 
@@ -68,10 +76,10 @@ class Job:
 
     def run(self, work: float) -> None:
         """Run every chunk. A kernel that lacks tape says so before it starts, and is run again."""
-        threads = min(count(), self.chunks) if work > _WORTH_SHARING and self.chunks > 1 else 1
+        threads = min(count(), self.chunks) if self.chunks > 1 and work > _WORTH_SHARING else 1
         tape_bytes = 0
         while True:
-            self.words[Control.NEXT] = self.words[Control.STOP] = 0
+            self.words[_NEXT] = self.words[_STOP] = 0
             if threads == 1 and work < _WORTH_WATCHING:
                 tape_bytes = self._take_part(tape_bytes)
             else:
@@ -97,6 +105,6 @@ class Job:
             own = 0 if watch else self._take_part(tape_bytes)
             return max([own, *(h.result() for h in helpers if watch or not h.cancel())])
         except BaseException:
-            self.words[Control.STOP] = 1
+            self.words[_STOP] = 1
             wait(helpers)
             raise

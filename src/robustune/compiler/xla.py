@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from robustune.compiler.program import Arguments, Call, require_memory, summed_leaves
+from robustune.compiler.threads import watched
 
 _LARGEST_CHUNK = 256
 _CHUNK_BYTES = 2**28
@@ -53,12 +53,10 @@ class XlaLoops:
         return jax.vmap(fn)(rows)
 
 
-class XlaCall(Call):
-    backend = "xla"
-
+class XlaKernel:
     def __init__(self, fn: Callable[..., Any], arguments: Arguments, summed: Any) -> None:
-        self.fn, self.arguments = fn, arguments
-        self.arrays = [leaf.array for leaf in arguments.leaves]
+        self.fn, self.structure = fn, arguments.tree
+        self.axes = [0 if leaf.axes else None for leaf in arguments.leaves]
         probe = XlaLoops(capacity=1)
         results = jax.eval_shape(
             functools.partial(self._one, probe), [leaf.item for leaf in arguments.leaves]
@@ -66,43 +64,53 @@ class XlaCall(Call):
         self.summed, self.tree = summed_leaves(results, summed), jax.tree.structure(results)
         self.step_bytes = probe.step_bytes
         self.item_bytes = sum(8 * result.size for result in jax.tree.leaves(results))
-        self.run = jax.jit(self._chunk, static_argnums=0)
+        self._compiled = jax.jit(self._chunk, static_argnums=0)
+
+    def bind(self, arguments: Arguments) -> Call:
+        return XlaCall(self, arguments)
+
+    def run(self, capacity: int, arrays: list[Any], real: np.ndarray) -> list[np.ndarray]:
+        with jax.enable_x64(True):  # the caller may have set it for its own thread alone
+            return [np.asarray(result) for result in self._compiled(capacity, arrays, real)]
 
     def _one(self, loops: XlaLoops, leaves: list[Any]) -> Any:
-        return self.fn(loops, *jax.tree.unflatten(self.arguments.tree, leaves))
+        return self.fn(loops, *jax.tree.unflatten(self.structure, leaves))
 
     def _chunk(self, capacity: int, arrays: list[Any], real: Any) -> list[Any]:
-        axes = [0 if leaf.axes else None for leaf in self.arguments.leaves]
         one = functools.partial(self._one, XlaLoops(capacity))
-        results = jax.tree.leaves(jax.vmap(one, (axes,), axis_size=len(real))(arrays))
+        results = jax.tree.leaves(jax.vmap(one, (self.axes,), axis_size=len(real))(arrays))
         return [
             jnp.where(real, result.T, 0).T.sum(0) if summed else result
             for result, summed in zip(results, self.summed, strict=True)
         ]
 
+
+class XlaCall(Call):
+    def __init__(self, kernel: XlaKernel, arguments: Arguments) -> None:
+        self.kernel, self.arguments = kernel, arguments
+
     def __call__(self, *leading: Any, steps: int = 1000) -> Any:
+        kernel, leaves = self.kernel, self.arguments.leaves
         batch, count = self.arguments.batch, self.arguments.count
         # Capacities are few and far apart, because each is compiled anew.
-        capacity = 8 ** math.ceil(math.log(max(steps, 512), 8)) if self.step_bytes else 1
-        item_bytes = capacity * self.step_bytes + self.item_bytes
+        capacity = 8 ** -(-max(steps - 1, 511).bit_length() // 3) if kernel.step_bytes else 1
+        item_bytes = capacity * kernel.step_bytes + kernel.item_bytes
         require_memory(item_bytes, "One trajectory", "Shorten the duration, or sample more slowly.")
         size = max(min(count, _LARGEST_CHUNK, _CHUNK_BYTES // max(item_bytes, 1)), 1)
-        arrays = [
-            np.asarray(new, old.dtype) for new, old in zip(leading, self.arrays, strict=False)
-        ]
-        arrays += self.arrays[len(arrays) :]
-        gathered: list[Any] = [0.0 if summed else [] for summed in self.summed]
+        arrays = [leaf.array for leaf in leaves]
+        arrays[: len(leading)] = [np.asarray(x, arrays[i].dtype) for i, x in enumerate(leading)]
+        gathered: list[Any] = [0.0 if summed else [] for summed in kernel.summed]
         for begin in range(0, count, size):
             items = np.arange(begin, begin + size)
             places = np.unravel_index(np.minimum(items, count - 1), batch or (1,))
             chunk = [
                 array[tuple(places[axis] for axis in leaf.axes)]
-                for array, leaf in zip(arrays, self.arguments.leaves, strict=True)
+                for array, leaf in zip(arrays, leaves, strict=True)
             ]
-            for i, result in enumerate(map(np.asarray, self.run(capacity, chunk, items < count))):
+            for i, result in enumerate(watched(kernel.run, capacity, chunk, items < count)):
                 with np.errstate(all="ignore"):
-                    gathered[i] += result if self.summed[i] else [result[: count - begin]]
-        return self.tree.unflatten(
-            part if summed else np.concatenate(part).reshape(*batch, *part[0].shape[1:])
-            for part, summed in zip(gathered, self.summed, strict=True)
+                    gathered[i] += result if kernel.summed[i] else [result[: count - begin]]
+        return kernel.tree.unflatten(
+            part if summed else np.concatenate(part).reshape(batch + part[0].shape[1:])
+            for part, summed in zip(gathered, kernel.summed, strict=True)
         )

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from robustune.costs.cost import Cost, End, Step, Terms
 from robustune.describing import inputs
@@ -42,10 +45,17 @@ class Quadratic(Cost):
         aim = None if self.goal is None else goal
         if isinstance(s, End):
             if any(part is not None and part.any() for part in (self.R, self.N)):
-                raise ValueError(f"{name} has R or N, but no input follows the last state. Give Q alone.")
-            return Terms((_Form(_upper(Q), Sparse(goal)),), _is_semidefinite(Q), aim)
+                raise ValueError(
+                    f"{name} has R or N, but no input follows the last state. Give Q alone."
+                )
+            return Terms((_Form(Sparse(Q), Sparse(goal)),), _is_semidefinite(Q), aim)
         nu = s.u.shape[0]
-        R = _square(np.array(0.0) if self.R is None else self.R, f"{name}.R", nu, f"{plant} has {counted(nu, 'input')}")
+        R = _square(
+            np.array(0.0) if self.R is None else self.R,
+            f"{name}.R",
+            nu,
+            f"{plant} has {counted(nu, 'input')}",
+        )
         N = np.zeros((nx, nu)) if self.N is None else self.N
         if N.shape != (nx, nu) and not (N.ndim < 2 and N.size == nx * nu and 1 in (nx, nu)):
             raise ValueError(
@@ -53,8 +63,12 @@ class Quadratic(Cost):
                 f"shape {(nx, nu)}."
             )
         N = N.reshape(nx, nu)
-        u_goal = inputs.vector(0 if self.u_goal is None else self.u_goal, f"{name}.u_goal", nu, "input")
-        form = _Form(_upper(Q), Sparse(goal), _upper(R), Sparse(u_goal), Sparse(2 * N) if N.any() else None)
+        u_goal = inputs.vector(
+            0 if self.u_goal is None else self.u_goal, f"{name}.u_goal", nu, "input"
+        )
+        form = _Form(
+            Sparse(Q), Sparse(goal), Sparse(R), Sparse(u_goal), Sparse(2 * N) if N.any() else None
+        )
         return Terms((form,), _is_semidefinite(np.block([[Q, N], [N.T, R]])), aim)
 
 
@@ -69,10 +83,24 @@ class _Form:
     def __call__(self, s: Any) -> Array:
         x = s.x - self.goal
         if self.R is None:
-            return x @ (self.Q @ x)
+            return _form(self.Q, x)
         u = s.u - self.u_goal
-        value = x @ (self.Q @ x) + u @ (self.R @ u)
+        value = _form(self.Q, x) + _form(self.R, u)
         return value if self.twice_N is None else value + x @ (self.twice_N @ u)
+
+
+@jax.custom_jvp
+def _form(symmetric: Array, x: Array) -> Array:
+    return x @ (symmetric @ x)
+
+
+@functools.partial(_form.defjvp, symbolic_zeros=True)
+def _form_derivative(values: Any, changes: Any) -> tuple[Array, Array]:
+    """Symmetry makes the product rule's two terms equal, which halves the work."""
+    (S, x), (dS, dx) = values, changes
+    Sx = S @ x
+    change = 0.0 if isinstance(dx, SymbolicZero) else 2 * (Sx @ dx)
+    return x @ Sx, change if isinstance(dS, SymbolicZero) else change + x @ (dS @ x)
 
 
 def _square(weight: np.ndarray, name: str, size: int, reason: str) -> np.ndarray:
@@ -84,11 +112,6 @@ def _square(weight: np.ndarray, name: str, size: int, reason: str) -> np.ndarray
             f"list of {size} for a diagonal, or one number."
         )
     return (weight + weight.T) / 2
-
-
-def _upper(symmetric: np.ndarray) -> Sparse:
-    """The same quadratic form with half the entries."""
-    return Sparse(np.triu(symmetric) + np.triu(symmetric, 1))
 
 
 def _is_semidefinite(symmetric: np.ndarray) -> bool:

@@ -46,7 +46,9 @@ def number(value: Any, name: str, *, positive: bool = False) -> float:
     if given.size != 1:
         raise ValueError(f"{name} must be one number, but it has shape {given.shape}.")
     if given.item() < 0 or (positive and given.item() == 0):
-        raise ValueError(f"{name} is {given.item():g}; it must be {'above' if positive else 'at least'} 0.")
+        raise ValueError(
+            f"{name} is {given.item():g}; it must be {'above' if positive else 'at least'} 0."
+        )
     return given.item()
 
 

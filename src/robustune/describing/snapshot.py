@@ -217,7 +217,10 @@ def _structure(item: Any) -> Any:
 
     def atoms(listed: Sequence[Any]) -> list[Any]:
         return [
-            (a.aval, repr(a.val) if isinstance(a, core.Literal) else names.setdefault(a, len(names)))
+            (
+                a.aval,
+                repr(a.val) if isinstance(a, core.Literal) else names.setdefault(a, len(names)),
+            )
             for a in listed
         ]
 
@@ -233,7 +236,10 @@ def _options(equation: core.JaxprEqn) -> Any:
     inputs = [core.Var(atom.aval) for atom in equation.invars]
     inner = equation.params["call_jaxpr"]
     alone = inner.jaxpr.replace(
-        constvars=[], invars=inputs, outvars=equation.outvars, eqns=[equation.replace(invars=inputs)]
+        constvars=[],
+        invars=inputs,
+        outvars=equation.outvars,
+        eqns=[equation.replace(invars=inputs)],
     )
     fixed = equation.params["num_consts"]
 

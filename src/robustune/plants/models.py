@@ -100,8 +100,12 @@ class Equations(Model):
         inputs = {"t": t, "x": x, "u": shaped(self.nu + self.nw), "params": self.params}
         f = snapshot(given.f, f"{name}.f", inputs, (self.nx,), state)
         sensed = {"t": t, "x": x, "w": shaped(self.nw), "params": self.params}
-        observe = given.observe and snapshot(given.observe, f"{name}.observe", sensed, None, "a vector")
-        nominal = given.nominal and snapshot(given.nominal, f"{name}.nominal", {"x": x}, None, "a vector")
+        observe = given.observe and snapshot(
+            given.observe, f"{name}.observe", sensed, None, "a vector"
+        )
+        nominal = given.nominal and snapshot(
+            given.nominal, f"{name}.nominal", {"x": x}, None, "a vector"
+        )
         if given.lift is None:
             _require_start(name, start_size, self.nx)
         start = {"x0": shaped(start_size or (nominal.size if nominal else self.nx))}

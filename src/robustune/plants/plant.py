@@ -103,7 +103,9 @@ class Plant:
         return plant
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("A Plant is immutable. Make a variant, as with plant.with_params(...).")
+        raise AttributeError(
+            "A Plant is immutable. Make a variant, as with plant.with_params(...)."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plant._of, (self._recipe,)
@@ -133,7 +135,8 @@ class Plant:
     def is_linear(self) -> bool:
         """Whether it came from `Plant.linear`, with only delays and filters added."""
         return isinstance(self._recipe.equations, LinearEquations) and all(
-            isinstance(variant, sampling.Delay | sampling.Filter) for variant in self._recipe.variants
+            isinstance(variant, sampling.Delay | sampling.Filter)
+            for variant in self._recipe.variants
         )
 
     @cached_property
@@ -158,7 +161,9 @@ class Plant:
         equations = self._recipe.equations
         if not isinstance(equations, Equations):
             raise ValueError("A linear plant has no params. Call Plant.linear with other matrices.")
-        return self._but(equations=dataclasses.replace(equations, params=inputs.tree(params, "params")))
+        return self._but(
+            equations=dataclasses.replace(equations, params=inputs.tree(params, "params"))
+        )
 
     def with_delay(self, seconds: float) -> Plant:
         """The input arrives this much later. A fraction of a sample needs continuous equations."""
@@ -197,7 +202,11 @@ class Plant:
 
     def __repr__(self) -> str:
         recipe = self._recipe
-        kind = "linear" if isinstance(recipe.equations, LinearEquations) else recipe.equations.functions.f
+        kind = (
+            "linear"
+            if isinstance(recipe.equations, LinearEquations)
+            else recipe.equations.functions.f
+        )
         parts = [f"{kind}", f"dt={self.dt:g}", f"nx={self.nx}", f"nu={self.nu}"]
         return f"Plant({', '.join([*parts, *map(repr, recipe.variants)])})"
 

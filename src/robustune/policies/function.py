@@ -60,7 +60,9 @@ class Network(Function):
 
     def __init__(self, sizes: Sequence[int], *, seed: int = 0, scale: float = 0.1) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
-            raise ValueError(f"sizes is {sizes!r}, but it must be (ny, *hidden, nu), as in (4, 16, 1).")
+            raise ValueError(
+                f"sizes is {sizes!r}, but it must be (ny, *hidden, nu), as in (4, 16, 1)."
+            )
         sizes = [inputs.count(size, "A layer's size", 1) for size in sizes]
         rng = np.random.default_rng(seed)
         weights = [rng.normal(0, n**-0.5, (m, n)) for n, m in itertools.pairwise(sizes)]

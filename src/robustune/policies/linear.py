@@ -61,5 +61,7 @@ class Linear(Policy):
         return Law(act, time_indexed=varying, steps=steps, aims_at=lambda params: params["y0"])
 
     def __repr__(self) -> str:
-        offsets = [f", {name}={shown(x)}" for name in ("u0", "y0") if (x := self._params[name]).any()]
+        offsets = [
+            f", {name}={shown(x)}" for name in ("u0", "y0") if (x := self._params[name]).any()
+        ]
         return f"Linear(K={shown(self.K)}{''.join(offsets)})"

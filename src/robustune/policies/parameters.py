@@ -46,7 +46,9 @@ class Parameters:
     def pieces(self, theta: Any) -> list[Any]:
         """θ as one array for each parameter that is tuned, in its own shape if wholly so."""
         spans = zip(itertools.pairwise(self._edges), self._free, strict=True)
-        return [theta[a:b].reshape(free.shape if free.all() else -1) for (a, b), free in spans if a < b]
+        return [
+            theta[a:b].reshape(free.shape if free.all() else -1) for (a, b), free in spans if a < b
+        ]
 
     def assembled(self, pieces: Sequence[Any], frozen: Sequence[Any]) -> Any:
         """The policy's whole pytree of parameters, traced."""
@@ -57,13 +59,17 @@ class Parameters:
                 continue
             leaf = Sparse.resolver(known[None])(value)
             if free.any():
-                leaf = jnp.asarray(leaf).at[free.nonzero()].set(next(remaining), unique_indices=True)
+                leaf = (
+                    jnp.asarray(leaf).at[free.nonzero()].set(next(remaining), unique_indices=True)
+                )
             leaves.append(leaf)
         return self._tree.unflatten(leaves)
 
     def params_at(self, theta: np.ndarray) -> Any:
         leaves = [leaf.copy() for leaf in self._leaves]
-        for leaf, free, (a, b) in zip(leaves, self._free, itertools.pairwise(self._edges), strict=True):
+        for leaf, free, (a, b) in zip(
+            leaves, self._free, itertools.pairwise(self._edges), strict=True
+        ):
             leaf[free] = theta[a:b]
         return self._tree.unflatten(array(leaf, "theta") for leaf in leaves)
 

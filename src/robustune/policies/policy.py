@@ -86,7 +86,9 @@ class Policy:
         for name, mask in masks.items():
             for i, given in self._spread(name, mask, f"The mask for {name}"):
                 if not np.isin(given, (0, 1)).all():
-                    raise ValueError(f"The mask for {name} must hold True (fixed) or False (tuned).")
+                    raise ValueError(
+                        f"The mask for {name} must hold True (fixed) or False (tuned)."
+                    )
                 rules[i] = Rule(given.astype(bool), rules[i].low, rules[i].high)
         return self._but(_rules=rules)
 
@@ -133,7 +135,9 @@ class Policy:
         numbers = iter(range(len(self._rules)))
         numbered = jax.tree.map(lambda _: next(numbers), self._params)
         children = jax.tree.leaves_with_path(numbered, is_leaf=lambda node: node is not numbered)
-        named = {getattr(path[0], "key", getattr(path[0], "name", 0)): x for path, x in children if path}
+        named = {
+            getattr(path[0], "key", getattr(path[0], "name", 0)): x for path, x in children if path
+        }
         parts = {"params": numbered, **{k: x for k, x in named.items() if isinstance(k, str)}}
         return {name: (part, jax.tree.leaves(part)) for name, part in parts.items()}
 

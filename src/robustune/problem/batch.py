@@ -62,12 +62,16 @@ class Batch:
         self._shared = [stack[0, ...] if is_shared(stack) else None for stack in stacks]
         self._own = [None if is_shared(stack) else stack for stack in stacks]
         self._programs: dict[Any, compiler.Program] = {}
-        self.state_count = self.member(self._shared, [x if x is None else x[0] for x in self._own]).model.state_count
+        self.state_count = self.member(
+            self._shared, [x if x is None else x[0] for x in self._own]
+        ).model.state_count
 
     def member(self, shared: Sequence[Any], own: Sequence[Any]) -> Member:
         leaves = (b if a is None else a for a, b in zip(shared, own, strict=True))
         pairs = zip(self._resolvers, leaves, strict=True)
-        return self._structure.unflatten(x if resolve is None else resolve(x) for resolve, x in pairs)
+        return self._structure.unflatten(
+            x if resolve is None else resolve(x) for resolve, x in pairs
+        )
 
     @functools.cached_property
     def primitives(self) -> set[str]:
@@ -100,7 +104,9 @@ class Batch:
         backend = self.executors[0]
         key = program, single, backend
         if key not in self._programs:
-            self._programs[key] = compiler.compile(run, axes, summed=summed, backend=backend, with_loops=True)
+            self._programs[key] = compiler.compile(
+                run, axes, summed=summed, backend=backend, with_loops=True
+            )
         try:
             return self._programs[key].bind(*args)
         except compiler.Unsupported as lacking:

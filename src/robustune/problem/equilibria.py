@@ -72,7 +72,10 @@ def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -
                 if differs.any():
                     other = _poles(slope, wiring.ports.dt)
                     worse = differs & (other[1] > growth)
-                    poles, growth = np.where(worse[:, None], other[0], poles), np.where(worse, other[1], growth)
+                    poles, growth = (
+                        np.where(worse[:, None], other[0], poles),
+                        np.where(worse, other[1], growth),
+                    )
     limit = 1 - MARGIN if wiring.ports.dt else -MARGIN * abs(poles).max(axis=1)
     return Equilibria(found, here.x, here.cost, poles, growth, found & (growth < limit))
 
@@ -104,12 +107,18 @@ def _solve(linearised: Any, z: np.ndarray, here: Linearised, equation: Any) -> t
         residual, slope = equation(here)
         if not residual.any():
             return z, here, np.ones(len(z), bool)
-        move = (np.linalg.pinv(np.nan_to_num(slope, posinf=0, neginf=0)) @ np.nan_to_num(residual)[..., None])[..., 0]
+        move = (
+            np.linalg.pinv(np.nan_to_num(slope, posinf=0, neginf=0))
+            @ np.nan_to_num(residual)[..., None]
+        )[..., 0]
         if not np.any(length * _norm(move) > 1e-15 * travelled):
             break
         trial, there = linearised(z - length[:, None] * move)
         better = _norm(equation(there)[0]) < _norm(residual)
-        z, *rest = (np.where(better, new.T, old.T).T for new, old in zip((trial, *there), (z, *here), strict=True))
+        z, *rest = (
+            np.where(better, new.T, old.T).T
+            for new, old in zip((trial, *there), (z, *here), strict=True)
+        )
         here, travelled = Linearised(*rest), np.maximum(travelled, _norm(z))
         length = np.where(better, np.minimum(2 * length, 1), length / 4)
     residual, slope = equation(here)

@@ -1,6 +1,6 @@
 """One plant under the policy, from one start: the `System` that sweeps run.
 
-    y = observe(z, w);   u, memory' = policy(k, memory, y, r);   z' = plant(z, u, w)
+y = observe(z, w);   u, memory' = policy(k, memory, y, r);   z' = plant(z, u, w)
 """
 
 from __future__ import annotations

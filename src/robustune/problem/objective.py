@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from robustune.problem.batch import Batch
 from robustune.problem.wiring import Wiring
 
 _DIRECTIONS_AT_ONCE = 4
+_MOST_SIDE_BY_SIDE = 8
 
 
 class Rollouts(NamedTuple):
@@ -29,6 +30,7 @@ class Objective:
         self.wiring, self.starts, self.weights, self.discount = wiring, starts, weights, discount
         self.size = len(wiring.parameters.theta)
         self._calls: dict[Any, Call] = {}
+        self._gradients: list[Call] = []
 
     def rollouts(self, theta: np.ndarray, steps: int, bound: float = math.inf) -> Rollouts:
         """Where costs only accumulate, work stops as soon as the value is sure to pass `bound`."""
@@ -36,7 +38,9 @@ class Objective:
         bound = bound if self.wiring.never_negative else math.inf
         for batch in self.wiring.batches:
             call = self._call(batch, programs.totals, (0.0,), summed=(True, False, False))
-            part, costs[batch.places], end = call(theta, steps, self.discount, bound - value, steps=steps)
+            part, costs[batch.places], end = call(
+                theta, steps, self.discount, bound - value, steps=steps
+            )
             value += float(part)
             ends.append(end)
             if value > bound:
@@ -45,12 +49,16 @@ class Objective:
 
     def gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
         """The value and the gradient."""
-        return self._summed(lambda batch: self._run(batch, programs.gradient, theta, steps))
+        if not self._gradients:  # kept apart, since a short call can afford few look-ups
+            self._gradients = [self._call(b, programs.gradient, ()) for b in self.wiring.batches]
+        return self._summed([call(theta, steps, steps=steps) for call in self._gradients])
 
     def hessian(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
         """The value, the gradient and the Hessian."""
 
         def of(batch: Batch) -> tuple[Any, ...]:
+            if len(batch.places) * len(self.starts) == 1 and 1 < self.size <= _MOST_SIDE_BY_SIDE:
+                return self._columns(batch, theta, steps)
             if programs.hessian_is_factored(batch):
                 return self._run(batch, programs.hessian, theta, steps)
             width, rows = min(self.size, _DIRECTIONS_AT_ONCE), np.empty((self.size, self.size))
@@ -67,21 +75,39 @@ class Objective:
                 "Use problem.hessian_product, or tune with method='newton-cg' or 'quasi-newton'.",
             )
         with np.errstate(all="ignore"):
-            return self._summed(of)
+            return self._summed(map(of, self.wiring.batches))
 
     def product(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> tuple[Any, ...]:
         """The value, the gradient, and the Hessian times the direction."""
         *lower, rows = self._summed(
-            lambda batch: self._run(batch, programs.products, theta, steps, direction[None])
+            self._run(b, programs.products, theta, steps, direction[None])
+            for b in self.wiring.batches
         )
         return *lower, rows[0]
 
-    def _summed(self, of: Callable[[Batch], tuple[Any, ...]]) -> tuple[Any, ...]:
-        first, *others = self.wiring.batches
-        results = of(first)
-        for batch in others:
+    def _columns(self, batch: Batch, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
+        """A lone trajectory leaves the lanes idle, so each takes a column of its Hessian."""
+        key = batch, programs.column
+        if key not in self._calls:
+            each = (
+                np.full((1, self.size), self.weights[batch.places].item()),
+                np.eye(self.size)[None],
+            )
+            self._calls[key] = batch.bind(
+                programs.column, (theta, 0, self.discount), self.starts, each
+            )
+        value, gradient, rows = (
+            x[0] for x in self._calls[key](theta, steps, self.discount, steps=steps)
+        )
+        return value[0], gradient[0], (rows + rows.T) / 2
+
+    @staticmethod
+    def _summed(parts: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
+        parts = iter(parts)
+        results = next(parts)
+        for part in parts:
             with np.errstate(all="ignore"):
-                results = tuple(map(np.add, results, of(batch)))
+                results = tuple(map(np.add, results, part))
         value = float(results[0])
         return value if math.isfinite(value) else math.inf, *results[1:]
 
@@ -89,7 +115,7 @@ class Objective:
         return self._call(batch, program, more)(theta, steps, self.discount, *more, steps=steps)
 
     def _call(self, batch: Batch, program: Any, more: tuple[Any, ...], summed: Any = True) -> Call:
-        key = batch, program, *map(np.shape, more)
+        key = batch, program, more and np.shape(more[0])
         if key not in self._calls:
             leading = self.wiring.parameters.theta, 0, self.discount, *more
             weights = self.weights[batch.places]

@@ -69,10 +69,12 @@ class Problem:
         weights = _weights(weights, len(named), len(starts))
         discount = inputs.number(discount, "discount", positive=True)
         if discount > 1:
-            raise ValueError(f"discount is {discount:g}, but it must be at most 1, which means none.")
+            raise ValueError(
+                f"discount is {discount:g}, but it must be at most 1, which means none."
+            )
         costs = _one_each(cost, "cost", len(named))
         terminals = None if terminal is None else _one_each(terminal, "terminal", len(named))
-        wiring = Wiring(named, policy, starts.shape[1], backend, costs, terminals)
+        wiring = Wiring(named, policy, starts.shape[1], backend, costs, terminals, discount < 1)
         self._steps = None if duration is None else inputs.steps(duration, wiring.ports.dt)
         if self._steps is None:
             _require_time_invariant(wiring, terminal is not None, discount)
@@ -114,7 +116,9 @@ class Problem:
 
     def policy_at(self, theta: ArrayLike) -> Policy:
         """The policy with these free parameters, bound to the problem's `dt`, outputs and inputs."""
-        return self._parameters.policy_at(self._vector(theta, "theta"), self._objective.wiring.ports)
+        return self._parameters.policy_at(
+            self._vector(theta, "theta"), self._objective.wiring.ports
+        )
 
     def evaluate(self, theta: ArrayLike | None = None, order: int = 1) -> Evaluation:
         """The cost at `theta`, with its exact gradient (order 1) and Hessian (order 2).
@@ -123,7 +127,9 @@ class Problem:
         infinite if a loop never settles or, with no discount, is not stable.
         """
         if order not in (0, 1, 2):
-            raise ValueError(f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian).")
+            raise ValueError(
+                f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
+            )
         objective, theta = self._objective, self._vector(theta, "theta")
         steps = self._steps or self._steps_to_settle(theta)
         if order and objective.size:
@@ -178,13 +184,20 @@ class Problem:
             counted(len(objective.starts), "start"),
             counted(self._steps, "step") if self._steps else "infinite horizon",
             counted(objective.size, "free parameter"),
-            *(f"on XLA: {b.fallback_reason}" for b in objective.wiring.batches if b.fallback_reason),
+            *(
+                f"on XLA: {b.fallback_reason}"
+                for b in objective.wiring.batches
+                if b.fallback_reason
+            ),
         ]
         return f"Problem({', '.join(parts)})"
 
 
 def _all_finite(values: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(values)) == values.size  # several times quicker than all()
+    quick = values.size < 64 and math.isfinite(
+        sum(values.ravel().tolist())
+    )  # a tenth of NumPy's time
+    return quick or bool(np.isfinite(values).all())
 
 
 def _starts(starts: Any) -> np.ndarray:
@@ -224,7 +237,9 @@ def _one_each(cost: Any, name: str, plants: int) -> list[Named]:
 
 def _require_time_invariant(wiring: Wiring, has_terminal: bool, discount: float) -> None:
     if has_terminal:
-        raise ValueError("A terminal cost needs an end. Give a `duration`, or leave `terminal` out.")
+        raise ValueError(
+            "A terminal cost needs an end. Give a `duration`, or leave `terminal` out."
+        )
     if wiring.law.time_indexed:
         raise ValueError("The policy depends on time, so the problem needs a `duration`.")
     if wiring.time_varying and discount == 1:

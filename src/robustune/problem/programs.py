@@ -16,15 +16,17 @@ from robustune.problem.batch import Batch, Trajectory
 from robustune.sweeps import Horizon
 
 
-def totals(own: Trajectory, theta: Array, steps: Array, discount: Array, bound: Array, weight: Array) -> Any:
+def totals(
+    own: Trajectory, theta: Array, steps: Array, discount: Array, bound: Array, weight: Array
+) -> Any:
     """The weighted cost, for summing; the trajectory's own; and its last nominal state."""
     loop = own.at(theta)
-    total, z = sweeps.rollout(loop, Horizon(steps, discount), weight, bound)
+    total, z = sweeps.rollout(loop, _horizon(own, steps, discount), weight, bound)
     return weight * total, total, loop.x(z)
 
 
 def gradient(own: Trajectory, theta: Array, steps: Array, discount: Array, weight: Array) -> Any:
-    args = own.build, own.pieces(theta), Horizon(steps, discount), weight
+    args = own.build, own.pieces(theta), _horizon(own, steps, discount), weight
     forward = goes_forward(own.batch, most_parameters=1)
     total, V_p = sweeps.sensitivities(*args) if forward else sweeps.gradient(own.loops, *args)
     return weight * total, _flat(V_p)
@@ -34,7 +36,13 @@ def products(
     own: Trajectory, theta: Array, steps: Array, discount: Array, directions: Array, weight: Array
 ) -> Any:
     """With the Hessian times each row of `directions`."""
-    args = own.build, own.pieces(theta), Horizon(steps, discount), weight, jax.vmap(own.pieces)(directions)
+    args = (
+        own.build,
+        own.pieces(theta),
+        _horizon(own, steps, discount),
+        weight,
+        jax.vmap(own.pieces)(directions),
+    )
     if goes_forward(own.batch, most_parameters=1):
         total, V_p, rows = sweeps.sensitivity_products(*args)
     else:
@@ -42,8 +50,17 @@ def products(
     return weight * total, _flat(V_p), jax.vmap(_flat)(rows)
 
 
+def column(own: Trajectory, theta: Array, steps: Array, discount: Array, each: Any) -> Any:
+    """The same for one direction, which comes with the weight: lanes can then take one each."""
+    weight, direction = each
+    total, V_p, rows = products(own, theta, steps, discount, direction[None], weight)
+    return total, V_p, rows[0]
+
+
 def hessian(own: Trajectory, theta: Array, steps: Array, discount: Array, weight: Array) -> Any:
-    total, V_p, V_pp = sweeps.hessian(own.loops, own.at, theta, Horizon(steps, discount), weight)
+    total, V_p, V_pp = sweeps.hessian(
+        own.loops, own.at, theta, _horizon(own, steps, discount), weight
+    )
     return weight * total, V_p, V_pp
 
 
@@ -64,6 +81,10 @@ def hessian_is_factored(batch: Batch) -> bool:
     few = 1.5 * count < batch.state_count
     many = count > (32 if wiring.law.steps else 256)
     return not (few or many or goes_forward(batch, most_parameters=1))
+
+
+def _horizon(own: Trajectory, steps: Array, discount: Array) -> Horizon:
+    return Horizon(steps, discount if own.batch.wiring.discounted else None)
 
 
 def _flat(pieces: list[Array]) -> Array:

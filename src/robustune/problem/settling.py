@@ -139,7 +139,9 @@ def _motion(
 ) -> float:
     """How far the states moved in the second half, as a share of their scale."""
     motion = 0.0
-    for batch, *ends in zip(objective.wiring.batches, first.ends, earlier.ends, later.ends, strict=True):
+    for batch, *ends in zip(
+        objective.wiring.batches, first.ends, earlier.ends, later.ends, strict=True
+    ):
         scale = max(abs(objective.starts).max(), abs(ends[0]).max(), abs(ends[2]).max(), 1e-300)
         motion = max(motion, abs(ends[2] - ends[1])[counted[batch.places]].max(initial=0) / scale)
     return motion

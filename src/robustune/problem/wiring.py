@@ -36,15 +36,18 @@ class Wiring:
         backend: str,
         costs: Sequence[Named] | None = None,
         terminals: Sequence[Named] | None = None,
+        discounted: bool = False,
     ) -> None:
         require_64_bits()
         _check_types(plants, policy, backend)
-        self.names = list(plants)
+        self.names, self.discounted = list(plants), discounted
         models = _traced(plants, start_size)
         self.ports = _common_ports(plants, models)
         policy, self.law = policy.connected(self.ports, self.names[0])
         self.parameters = Parameters(policy)
-        self.time_varying = [n for n, m in zip(self.names, models, strict=True) if m.core.reads_time]
+        self.time_varying = [
+            n for n, m in zip(self.names, models, strict=True) if m.core.reads_time
+        ]
 
         self.time_invariant = not (self.time_varying or self.law.time_indexed)
         self.linear_plants = all(plant.is_linear for plant in plants.values())
@@ -52,7 +55,9 @@ class Wiring:
         self._models, self._executors = models, choices.get(backend, ["native", "xla"])
         self._form_batches(costs, terminals)
 
-    def _form_batches(self, costs: Sequence[Named] | None, terminals: Sequence[Named] | None) -> None:
+    def _form_batches(
+        self, costs: Sequence[Named] | None, terminals: Sequence[Named] | None
+    ) -> None:
         self._terms: dict[Any, Terms] = {}
         members = [
             Member(model, self._term(costs, i, model, Step), self._term(terminals, i, model, End))
@@ -91,8 +96,15 @@ class Wiring:
         if key not in self._terms:
             x, y = shaped(core.nominal_size), shaped(core.ny)
             s = {
-                **{"t": shaped(), "k": shaped(dtype=int), "x": x, "x_next": x, "y": y, "r": y},
-                **{"u": shaped(core.nu), "w": shaped(core.nw), "memory": self.law.memory},
+                "t": shaped(),
+                "k": shaped(dtype=int),
+                "x": x,
+                "x_next": x,
+                "y": y,
+                "r": y,
+                "u": shaped(core.nu),
+                "w": shaped(core.nw),
+                "memory": self.law.memory,
                 "params": self.parameters.policy.params,
             }
             self._terms[key] = cost.terms(kind(*map(s.get, kind._fields)), name, self.names[i])
@@ -130,7 +142,9 @@ def _traced(plants: dict[str, Plant], start_size: int | None) -> list[Model]:
 
 
 def _common_ports(plants: dict[str, Plant], models: Sequence[Model]) -> Ports:
-    ports = [Ports(p.dt, m.core.ny, m.core.nu) for p, m in zip(plants.values(), models, strict=True)]
+    ports = [
+        Ports(p.dt, m.core.ny, m.core.nu) for p, m in zip(plants.values(), models, strict=True)
+    ]
     first = next(iter(plants))
     for name, own in zip(plants, ports, strict=True):
         if not math.isclose(own.dt, ports[0].dt, rel_tol=1e-9):
@@ -149,4 +163,6 @@ def _common_ports(plants: dict[str, Plant], models: Sequence[Model]) -> Ports:
 def require_sampled(plants: dict[str, Any]) -> None:
     for name, plant in plants.items():
         if isinstance(plant, Plant) and not plant.dt:
-            raise ValueError(f"{name} is continuous (dt=0). Use {name}.sampled(dt) with the controller's dt.")
+            raise ValueError(
+                f"{name} is continuous (dt=0). Use {name}.sampled(dt) with the controller's dt."
+            )

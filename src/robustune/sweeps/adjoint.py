@@ -38,7 +38,9 @@ class _Adjoint(NamedTuple):
         return (following, totals + fade * outputs), earlier
 
     def turn(self, fade: Array, p: Any, state: Any) -> FirstOrder:
-        end, pull_back = jax.vjp(lambda z, p: self.build(p).finish(self.horizon.steps, z), state[0], p)
+        end, pull_back = jax.vjp(
+            lambda z, p: self.build(p).finish(self.horizon.steps, z), state[0], p
+        )
         V_z, V_p = pull_back(fade * self.weights)
         return FirstOrder(V_z, V_p, fade * end)
 

@@ -33,7 +33,15 @@ Build = Callable[[Any], System]
 
 class Horizon(NamedTuple):
     steps: Array
-    discount: Array  # per step
+    discount: Array | None  # per step; None costs nothing, where 1 would cost a little
+
+    def fade(self, carried: Array) -> Any:
+        """The discount so far, from the value that a loop carries for it."""
+        return 1.0 if self.discount is None else carried
+
+    def faded(self, carried: Array) -> Array:
+        """That value, one step later."""
+        return carried if self.discount is None else carried * self.discount
 
 
 def step(system: System, k: Array, z: Any) -> tuple[Any, Array]:
@@ -56,11 +64,11 @@ def rollout(
     def advance(carry: tuple[Array, Array, Any, Array]) -> tuple[Array, Array, Any, Array]:
         k, fade, z, totals = carry
         following, outputs = step(system, k, z)
-        return k + 1, fade * horizon.discount, following, totals + fade * outputs
+        return k + 1, horizon.faded(fade), following, totals + horizon.fade(fade) * outputs
 
     first = jnp.int64(0), jnp.float64(1), system.start(), jnp.zeros_like(weights)
     _, fade, z, totals = lax.while_loop(unfinished, advance, first)
-    return unless_diverged(totals + fade * system.finish(horizon.steps, z), z), z
+    return unless_diverged(totals + horizon.fade(fade) * system.finish(horizon.steps, z), z), z
 
 
 def retrace(
@@ -73,11 +81,14 @@ def retrace(
     """`Loops.there_and_back`, with the discount so far passed to `step(k, fade, ...)` and `turn`."""
 
     def faded_step(k: Array, state: tuple[Array, Any], later: Any) -> tuple[Any, Any]:
-        following, earlier = step(k, *state, later)
-        return (state[0] * horizon.discount, following), earlier
+        following, earlier = step(k, horizon.fade(state[0]), state[1], later)
+        return (horizon.faded(state[0]), following), earlier
 
     (_, last), earliest = loops.there_and_back(
-        faded_step, lambda state: turn(*state), (jnp.float64(1), first), horizon.steps
+        faded_step,
+        lambda state: turn(horizon.fade(state[0]), state[1]),
+        (jnp.float64(1), first),
+        horizon.steps,
     )
     return last, earliest
 

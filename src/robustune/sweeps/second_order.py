@@ -91,15 +91,17 @@ def hessian(
             V_z=H_xi[:nz] + P_z,
             V_p=later.V_p + (H_p + P_p),
             V_zz=closed(H_zxi.T) + P_zz + Phi_T @ V_Phi,
-            V_zp=closed(H_xip) + P_zp + Q_za @ pi_p + Phi_T @ later.V_zp,
-            half_V_pp=later.half_V_pp + 0.5 * direct_pp + pi_p.T @ (Q_ap + (0.5 * Q_aa) @ pi_p),
+            V_zp=Phi_T @ later.V_zp + Q_za @ pi_p + P_zp + closed(H_xip),
+            half_V_pp=later.half_V_pp + 0.5 * direct_pp + (Q_ap + (0.5 * Q_aa) @ pi_p).T @ pi_p,
             end=later.end,
         )
         return (following, totals + fade * outputs), earlier
 
     def turn(fade: Array, state: Any) -> SecondOrder:
         def finish(z: Array, theta: Array) -> tuple[Array, ...]:
-            end, pull_back = jax.vjp(lambda z, p: build(p).finish(horizon.steps, state_of(z)), z, theta)
+            end, pull_back = jax.vjp(
+                lambda z, p: build(p).finish(horizon.steps, state_of(z)), z, theta
+            )
             return end, *pull_back(fade * weights)
 
         (end, V_z, V_p), (_, V_zz, V_zp) = derivative(lambda z: finish(z, theta), state[0])

@@ -31,7 +31,10 @@ def lengthening(
         longer = min(max(2 * steps, _SHORTEST), limit)
         # A short horizon says little about some parameters, so its answer may be a step backwards.
         theta = min((theta, before), key=lambda theta: objective.rollouts(theta, longer).value)
-        while longer < min(limit, 8 * steps or 256) and growth(objective, theta, 2 * longer) < _GROWING:
+        while (
+            longer < min(limit, 8 * steps or 256)
+            and growth(objective, theta, 2 * longer) < _GROWING
+        ):
             longer *= 2
         longer = min(longer, limit)
         while longer > steps and growth(objective, theta, longer) > 1e6:

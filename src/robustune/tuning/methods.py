@@ -125,7 +125,10 @@ class Newton(_TrustRegion):
         super().look(here)
         assert here.hessian is not None
         self.size = abs(here.value) or abs(here.hessian).max() or 1.0
-        H, g = here.hessian[np.ix_(here.free, here.free)] / self.size, here.gradient[here.free] / self.size
+        H, g = (
+            here.hessian[np.ix_(here.free, here.free)] / self.size,
+            here.gradient[here.free] / self.size,
+        )
         # Where a parameter's own curvature happens to vanish, its slope and couplings set the unit.
         own = np.sqrt(np.maximum(abs(H.diagonal()), g**2 / 4))
         coupled = (abs(H) / np.where(own > 0, own, np.inf)).max(axis=1, initial=0)
@@ -138,7 +141,9 @@ class Newton(_TrustRegion):
         self.flat = 1e-13 * max(abs(self.curvatures).max(initial=0), 1e-100)
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
-        return self.axes @ (gradient / self.size @ self.axes / np.maximum(abs(self.curvatures), self.flat))
+        return self.axes @ (
+            gradient / self.size @ self.axes / np.maximum(abs(self.curvatures), self.flat)
+        )
 
     def remaining(self) -> float:
         downhill = -self.curvatures.min(initial=0)
@@ -152,7 +157,9 @@ class Newton(_TrustRegion):
             self.length = _norm(move)
             if self.length <= 1.05 * self.radius:
                 break
-            damping += (self.length / self.radius - 1) / ((move / self.length) ** 2 / (shifted + damping)).sum()
+            damping += (self.length / self.radius - 1) / (
+                (move / self.length) ** 2 / (shifted + damping)
+            ).sum()
         if self.curvatures[0] < -1e6 * self.flat and self.length < 0.9 * self.radius:  # a saddle
             move[0] -= math.copysign(math.sqrt(self.radius**2 - self.length**2), self.slopes[0])
             self.length = self.radius
@@ -190,7 +197,10 @@ class NewtonCG(_TrustRegion):
                 path.append((x + reach * direction, Hx + reach * np.nan_to_num(product)))
                 break
             before = gradient @ x
-            x, Hx = x + size * squared / curvature * direction, Hx + size * squared / curvature * product
+            x, Hx = (
+                x + size * squared / curvature * direction,
+                Hx + size * squared / curvature * product,
+            )
             path.append((x, Hx))
             residual = residual - squared / curvature * product
             # Far from the minimum a rough answer does; near it, a flat direction may hide a lot.
@@ -198,7 +208,9 @@ class NewtonCG(_TrustRegion):
             rough = min(max(math.sqrt(gain / (abs(self.here.value) or gain)), 1e-8), 0.1)
             if _norm(x) > radius:
                 break
-            if _norm(residual) < 1e-13 or (_norm(residual) < rough and count * (gain - before) < 0.1 * gain):
+            if _norm(residual) < 1e-13 or (
+                _norm(residual) < rough and count * (gain - before) < 0.1 * gain
+            ):
                 return path
             direction = residual + (residual @ residual / squared) * direction
         self.complete = False
@@ -210,7 +222,11 @@ class NewtonCG(_TrustRegion):
     def remaining(self) -> float:
         x, Hx = self.path[-1]
         fall = (self.gradient - 0.5 * Hx) @ x
-        return fall if self.complete or _norm(x) <= self.radius else max(fall, 1e-6 * abs(self.here.value))
+        return (
+            fall
+            if self.complete or _norm(x) <= self.radius
+            else max(fall, 1e-6 * abs(self.here.value))
+        )
 
     def step(self) -> np.ndarray:
         x, Hx = self.path[-1]

@@ -29,7 +29,9 @@ class Verdict(NamedTuple):
 
     @staticmethod
     def on(found: Found, note: str = "") -> Verdict:
-        return Verdict(found.point.theta, found.point.steps, found.stop.converged, found.stop.value + note)
+        return Verdict(
+            found.point.theta, found.point.steps, found.stop.converged, found.stop.value + note
+        )
 
 
 def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Verdict:
@@ -46,7 +48,10 @@ def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Ver
     def sound(theta: np.ndarray, most_growth: float) -> bool:
         if not objective.wiring.time_invariant:
             return growth(objective, theta, steps) < 1e3
-        return growth(objective, theta, steps) < most_growth and loops_at(objective, theta, steps).stable.all()
+        return (
+            growth(objective, theta, steps) < most_growth
+            and loops_at(objective, theta, steps).stable.all()
+        )
 
     routes: list[Callable[[], np.ndarray]] = [lambda: theta, continued]
     results: list[Found] = []
@@ -66,7 +71,12 @@ def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Ver
             break
     if not results:
         require_defined(objective, run.latest, steps, order=0)
-        return Verdict(run.latest, steps, False, "not converged: a trajectory diverges under every policy tried")
+        return Verdict(
+            run.latest,
+            steps,
+            False,
+            "not converged: a trajectory diverges under every policy tried",
+        )
     lowest = min(found.point.value for found in results)
     ties = [found for found in results if found.point.value <= lowest + 1e-9 * abs(lowest)]
     return Verdict.on(max(ties, key=lambda found: found.stop.converged))
@@ -86,7 +96,9 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
         raise ValueError(f"{outcome.reason(names)}.")
     if outcome.ending is not Ending.SETTLED:
         require_defined(objective, theta, 64, order=0)
-        return Verdict(theta, 0, False, f"not converged: under the best policy found, {outcome.reason(names)}")
+        return Verdict(
+            theta, 0, False, f"not converged: under the best policy found, {outcome.reason(names)}"
+        )
 
     landscape = Forever(objective, theta, outcome.steps)
     found = run.finish(landscape, theta)
@@ -100,9 +112,13 @@ def _aids(objective: Objective, theta: np.ndarray) -> Iterator[Objective]:
     yield objective
     yield _probing(objective, theta, share=1.0)
     centre = _centre(objective, theta)
-    if all(batch.example.model.core.nominal_size == len(centre) for batch in objective.wiring.batches):
+    if all(
+        batch.example.model.core.nominal_size == len(centre) for batch in objective.wiring.batches
+    ):
         wiring = objective.wiring.with_cost(Quadratic(1, goal=centre))
-        yield _probing(Objective(wiring, objective.starts, objective.weights, 1.0), theta, share=1.0)
+        yield _probing(
+            Objective(wiring, objective.starts, objective.weights, 1.0), theta, share=1.0
+        )
 
 
 def _centre(objective: Objective, theta: np.ndarray) -> np.ndarray:
@@ -117,7 +133,9 @@ def _probing(objective: Objective, theta: np.ndarray, share: float) -> Objective
     reach = 0.1 * (abs(objective.starts - centre).max() or 1.0)
     starts = np.vstack([objective.starts, centre + reach * np.eye(size)])
     added = np.full((len(objective.weights), size), share * objective.weights.max())
-    return Objective(objective.wiring, starts, np.hstack([objective.weights, added]), objective.discount)
+    return Objective(
+        objective.wiring, starts, np.hstack([objective.weights, added]), objective.discount
+    )
 
 
 def _until_settled(run: Run, objective: Objective, theta: np.ndarray) -> np.ndarray:
@@ -129,21 +147,32 @@ def _until_settled(run: Run, objective: Objective, theta: np.ndarray) -> np.ndar
         theta, outcome = found, settle(objective, found, span=(0, min(32 * steps, MOST_STEPS)))
         if outcome.ending is Ending.SETTLED or (unchanged >= 3 and steps >= 4096):
             break
-        if earlier and earlier.ending is outcome.ending in (Ending.COSTLY_REST, Ending.STRANDED) and steps >= outcome.steps:
+        if (
+            earlier
+            and earlier.ending is outcome.ending in (Ending.COSTLY_REST, Ending.STRANDED)
+            and steps >= outcome.steps
+        ):
             break
         if objective.discount == 1:
             loops = loops_at(objective, theta, steps)
-            if steps > max(loops.steps_to_scale(1e40), 256 * (loops.radii.max() < 1) + 32) and np.isfinite(loops.radii).all():
+            if (
+                steps > max(loops.steps_to_scale(1e40), 256 * (loops.radii.max() < 1) + 32)
+                and np.isfinite(loops.radii).all()
+            ):
                 break
         earlier = outcome
     return theta
 
 
-def _away_from_the_edge(run: Run, landscape: Forever, found: Found, start: np.ndarray) -> Verdict | None:
+def _away_from_the_edge(
+    run: Run, landscape: Forever, found: Found, start: np.ndarray
+) -> Verdict | None:
     """If a mode that the starts miss has been left all but unstable, let more starts damp it."""
     objective, (theta, *_, steps, _) = landscape.objective, found.point
     slowest = loops_at(objective, theta, steps).steps_to_scale(math.e)
-    refused = not found.stop.converged and {Ending.UNSTABLE, Ending.RESTLESS} & set(landscape.endings)
+    refused = not found.stop.converged and {Ending.UNSTABLE, Ending.RESTLESS} & set(
+        landscape.endings
+    )
     if not (refused or slowest > 100 * steps) or len(run.history) >= run.budget:
         return None
     probing = _probing(objective, theta, share=1e-3)

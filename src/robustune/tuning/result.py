@@ -49,8 +49,16 @@ class Result:
         for i in plants:
             lines.append(f"{i:5}  {self.plant_costs[i]:14.9g}")
             if self.spectral_radii is not None and self.plant_stable is not None:
-                lines[-1] += f"  {self.spectral_radii[i]:15.8g}  {'yes' if self.plant_stable[i] else 'NO':>6}"
+                lines[-1] += (
+                    f"  {self.spectral_radii[i]:15.8g}  {'yes' if self.plant_stable[i] else 'NO':>6}"
+                )
         if len(plants) < len(self.plant_costs):
-            count = "" if self.plant_stable is None else f", of which {self.plant_stable.sum()} are stable"
-            lines.append(f"These are the worst {len(plants)} of {len(self.plant_costs)} plants{count}.")
+            count = (
+                ""
+                if self.plant_stable is None
+                else f", of which {self.plant_stable.sum()} are stable"
+            )
+            lines.append(
+                f"These are the worst {len(plants)} of {len(self.plant_costs)} plants{count}."
+            )
         return "\n".join(lines)

@@ -52,9 +52,13 @@ def minimise(
         return descend(QuasiNewton(landscape), found.point.theta, tolerance / 100, go_on)
     if found.stop not in (Stop.MINIMUM, Stop.STALLED):
         return found
-    exact = method if method.sees_curvature else Newton if len(theta) <= _LARGEST_DENSE else NewtonCG
+    exact = (
+        method if method.sees_curvature else Newton if len(theta) <= _LARGEST_DENSE else NewtonCG
+    )
     if method is GradientDescent:  # which stays plain: the curvature only judges it
-        judged = descend(exact(landscape), found.point.theta, 100 * tolerance, lambda _: False, most=0)
+        judged = descend(
+            exact(landscape), found.point.theta, 100 * tolerance, lambda _: False, most=0
+        )
         return Found(found.point, Stop.STALLED if judged.stop is Stop.BUDGET else judged.stop)
     if exact is not method:
         polished = descend(exact(landscape), found.point.theta, tolerance, go_on)
@@ -86,7 +90,11 @@ def descend(
         method.look(here)
         remaining = method.remaining()
         small = remaining <= tolerance * abs(here.value) and crawling < 2
-        if small or not here.free.any() or (here.value == 0 and landscape.objective.wiring.never_negative):
+        if (
+            small
+            or not here.free.any()
+            or (here.value == 0 and landscape.objective.wiring.never_negative)
+        ):
             return Found(_polished(method, here) if most and small else here, Stop.MINIMUM)
         if not allowed or taken >= most:
             return Found(here, Stop.BUDGET)
@@ -94,8 +102,13 @@ def descend(
         if trial is None:
             # An exact fit has a cost of pure rounding, but its parameters no longer move.
             exact = method.sees_curvature and remaining <= 2 * abs(here.value)
-            still = exact and abs(method.solve(method.gradient)).max() <= 1e-10 * abs(here.theta).max()
-            return Found(here, Stop.MINIMUM if still or remaining <= tolerance * abs(here.value) else Stop.STALLED)
+            still = (
+                exact and abs(method.solve(method.gradient)).max() <= 1e-10 * abs(here.theta).max()
+            )
+            return Found(
+                here,
+                Stop.MINIMUM if still or remaining <= tolerance * abs(here.value) else Stop.STALLED,
+            )
         there = landscape.point(trial, method.order)
         slight = here.value - there.value < min(1e-3 * remaining, 1e-8 * abs(here.value))
         here, taken, crawling = there, taken + 1, crawling + 1 if slight else 0
@@ -110,7 +123,9 @@ def _better(method: Method, here: Point) -> np.ndarray | None:
         trial = landscape.clipped(here.theta + step)
         promise = method.promise(trial - here.theta)
         unclipped = np.array_equal(trial, here.theta + step)
-        if np.array_equal(trial, here.theta) or (unclipped and promise <= ROUNDING * abs(here.value)):
+        if np.array_equal(trial, here.theta) or (
+            unclipped and promise <= ROUNDING * abs(here.value)
+        ):
             return None
         value = landscape.value(trial, bound=here.value) if promise > 0 else math.inf
         if here.value - value >= 1e-4 * promise > 0:

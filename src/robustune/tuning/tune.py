@@ -49,15 +49,25 @@ def tune(
     inputs.require_64_bits()
     objective, parameters = problem._objective, problem._parameters
     if not objective.size:
-        raise ValueError("Every parameter of the policy is fixed. Use policy.free(name) to tune one.")
+        raise ValueError(
+            "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
+        )
     if method == "auto":
-        method = "newton" if objective.size <= 100 else "quasi-newton" if objective.size <= 5000 else "newton-cg"
+        method = (
+            "newton"
+            if objective.size <= 100
+            else "quasi-newton"
+            if objective.size <= 5000
+            else "newton-cg"
+        )
     if method not in _METHODS:
         raise ValueError(f"method is {method!r}, but it must be 'auto' or one of {list(_METHODS)}.")
     budget = _METHODS[method].most_iterations if max_iterations is None else max_iterations
     theta = np.clip(parameters.theta, parameters.low, parameters.high)
     tolerance = inputs.number(tolerance, "tolerance", positive=True)
-    run = Run(_METHODS[method], theta, tolerance, inputs.count(budget, "max_iterations", 1), progress)
+    run = Run(
+        _METHODS[method], theta, tolerance, inputs.count(budget, "max_iterations", 1), progress
+    )
 
     check_seconds = math.inf
     try:
@@ -70,7 +80,9 @@ def tune(
         steps = problem.steps or (run.best.steps if run.best else 0)
         verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
         quick = check_seconds * max(steps / (problem.steps or 1024), 1) < 0.3
-        costs, loops = _evidence(objective, verdict) if quick else (np.full(len(problem.plants), np.nan), None)
+        costs, loops = (
+            _evidence(objective, verdict) if quick else (np.full(len(problem.plants), np.nan), None)
+        )
     cost = costs.sum() if run.best is None or not np.isnan(costs).any() else run.best.value
     return Result(
         policy=problem.policy_at(verdict.theta),
@@ -88,7 +100,11 @@ def tune(
 
 def _plan(run: Run, objective: Objective, theta: np.ndarray, steps: int | None) -> Verdict:
     try:
-        return plans.finite(run, objective, theta, steps) if steps else plans.infinite(run, objective, theta)
+        return (
+            plans.finite(run, objective, theta, steps)
+            if steps
+            else plans.infinite(run, objective, theta)
+        )
     except OutOfIterations:
         if steps is None:
             outcome = settle(objective, run.latest)
@@ -101,7 +117,9 @@ def _evidence(objective: Objective, verdict: Verdict) -> tuple[np.ndarray, Loops
     costs = np.full(len(objective.weights), math.inf)
     with np.errstate(all="ignore"):
         if verdict.steps:
-            costs = (objective.weights * objective.rollouts(verdict.theta, verdict.steps).costs).sum(axis=1)
+            costs = (
+                objective.weights * objective.rollouts(verdict.theta, verdict.steps).costs
+            ).sum(axis=1)
     invariant = objective.wiring.time_invariant
     loops = loops_at(objective, verdict.theta, verdict.steps or 1024) if invariant else None
     return np.where(np.isfinite(costs), costs, math.inf), loops
@@ -115,7 +133,9 @@ def _time_to_check(objective: Objective, theta: np.ndarray, steps: int | None) -
     return time.perf_counter() - begun
 
 
-def _on_stability(objective: Objective, loops: Loops | None, verdict: Verdict, steps: int | None) -> str:
+def _on_stability(
+    objective: Objective, loops: Loops | None, verdict: Verdict, steps: int | None
+) -> str:
     if loops is None or loops.stable.all() or not verdict.steps:
         return ""
     worst, others = int(loops.radii.argmax()), int((~loops.stable).sum()) - 1
@@ -124,6 +144,10 @@ def _on_stability(objective: Objective, loops: Loops | None, verdict: Verdict, s
         return f"; but the loop has no equilibrium with finite poles on {plants}"
     if not verdict.converged:
         return f"; the loop is unstable on {plants}"
-    cause = "the discount hides it" if objective.discount < 1 else "the duration is too short to show it, or no start excites it"
+    cause = (
+        "the discount hides it"
+        if objective.discount < 1
+        else "the duration is too short to show it, or no start excites it"
+    )
     advice = "a discount nearer 1" if objective.discount < 1 else "duration=None"
     return f"; but the loop is unstable on {plants}: {cause}. Try {advice}"

@@ -236,14 +236,19 @@ def _large(site: Site, operands: Sequence[Tensor], unroll: bool) -> Tensor | Non
         return Splat(site.graph.const(0, FLOAT), site.shape)
     if site.name not in ("add", "add_any") or site.dtype != np.float64:
         return None
-    pairs = [(a, b) for a, b in (operands, operands[::-1]) if a.shape == site.shape]
-    for total, term in pairs:
-        if is_zero(term):
+    a, b = operands
+    for total, term in ((a, b), (b, a)):
+        if is_zero(term) and total.shape == site.shape:
             return total
-    for total, term in sorted(pairs, key=lambda pair: not _is_running_sum(pair[0])):
-        in_place = isinstance(term, Increment) or _is_running_sum(total)
-        if in_place and not unroll and term.shape == site.shape:
+    if a.shape != b.shape:
+        return None
+    for i, (total, term) in enumerate(((a, b), (b, a))):
+        if site.is_only_reader(i) and _is_running_sum(total):
             return Stored(term.added_to(total.array), site.shape)
+    for kind in () if unroll else (Scalars, Increment):
+        for total, term in ((a, b), (b, a)):
+            if isinstance(term, kind):
+                return Stored(term.added_to(total.array), site.shape)
     return None
 
 

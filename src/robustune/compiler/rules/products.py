@@ -42,6 +42,9 @@ def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
 
     used_a, used_b = _non_zeros(a), _non_zeros(b)
     if (used_a.sum(1) * used_b.sum(1)).sum() > _MOST_TERMS:
+        sparse = [used.sum() <= min(_MOST_TERMS, used.size / 3) for used in (used_a, used_b)]
+        if a.shape[0] == 1 and any(sparse):
+            return _by_lines(site, a, b, term, sparse_first=not sparse[1])
         return _tiled(site, a, b, term)
     elements = []
     for g, i, j in np.ndindex(a.shape[0], a.shape[1], b.shape[1]):
@@ -55,10 +58,10 @@ def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
 
 def total(terms: Sequence[Node]) -> Node:
     """The sum, with the terms that are ready soonest first, in chains short enough to overlap."""
-    if len(terms) > 8:
+    terms = sorted(terms, key=lambda term: term.level)
+    if len(terms) > (3 if terms[0].graph.lone else 8):
         return total(terms[: len(terms) // 2]) + total(terms[len(terms) // 2 :])
-    first, *rest = sorted(terms, key=lambda term: term.level)
-    return sum(rest, first)
+    return sum(terms[1:], terms[0])
 
 
 def _as_rows(x: Tensor, batch: Sequence[int], summed: Sequence[int]) -> Tensor:
@@ -78,9 +81,13 @@ def _tiled(site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node])
     graph = site.graph
     (groups, rows, depth), columns = a.shape, b.shape[1]
     shape = (groups, rows, columns)
-    height, width = graph.tile
-    if min(rows, columns) == 1:  # a vector needs few registers, which leaves more for the sums
-        height = width = height + 1
+    graph.has_tiles = True
+    if depth <= 2:  # all loads and stores, so run along the rows
+        height, width = 1, 16
+    elif min(rows, columns) == 1:
+        height = width = 8
+    else:
+        height, width = (4, 5) if graph.registers == 32 else (3, 3)
 
     def tile(g: Index, top: Sequence[Index], left: Sequence[Index], array: Node, add: bool) -> Node:
         cells = list(itertools.product(top, left))
@@ -88,7 +95,7 @@ def _tiled(site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node])
 
         def accumulate(k: Index, sums: Sequence[Node]) -> list[Node]:
             terms = [term(a.at((g, i, k)), b.at((g, j, k))) for i, j in cells]
-            return [s + t for s, t in zip(sums, terms, strict=True)]
+            return [_in_any_order(s + t) for s, t in zip(sums, terms, strict=True)]
 
         sums: Sequence[Node] = [
             graph.load(array, place) if add else graph.const(0, site.kind) for place in places
@@ -111,12 +118,47 @@ def _tiled(site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node])
 
         return _strips(groups, 1, array, group)
 
+    return _deferred(site, product)
+
+
+def _in_any_order(total: Node) -> Node:
+    """Let LLVM spread a running sum over the lanes, if the batch leaves them idle."""
+    if total.graph.lone and total.op == "fma":
+        return total.graph.node("fma", total.args, FLOAT, "reassoc")
+    return total
+
+
+def _by_lines(
+    site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node], sparse_first: bool
+) -> Tensor:
+    """A loop over the dense operand's lines, with the sparse one's terms written out inside."""
+    graph, (sparse, dense) = site.graph, (a, b) if sparse_first else (b, a)
+    used = [np.flatnonzero(row).tolist() for row in _non_zeros(sparse)[0]]
+
+    def product(array: Node, add: bool) -> Node:
+        def line(i: Sequence[Index], array: Node) -> Node:
+            for j, shared in enumerate(used):
+                place = ravel((j, i[0]) if sparse_first else (i[0], j), (a.shape[1], b.shape[1]))
+                value = graph.load(array, place) if add else graph.const(0, site.kind)
+                for k in shared:
+                    value += term(sparse.at((0, j, k)), dense.at((0, i[0], k)))
+                if shared or not add:
+                    array = graph.store(array, place, narrowed(value, site.dtype))
+            return array
+
+        return _strips(dense.shape[1], 1, array, line)
+
+    return _deferred(site, product)
+
+
+def _deferred(site: Site, product: Callable[[Node, bool], Node]) -> Tensor:
+    """`product(array, add)` writes the result into the array, or adds it. Its reader decides which."""
     result = Increment(
-        graph,
+        site.graph,
         site.shape,
         site.kind,
-        add_to=lambda array: product(array, add=True),
-        alone=lambda: product(graph.empty(site.kind, math.prod(shape)), add=False),
+        add_to=lambda array: product(array, True),
+        alone=lambda: product(site.graph.empty(site.kind, math.prod(site.shape)), False),
     )
     return result if site.kind is FLOAT and result.size > TINY else result.settled()
 
