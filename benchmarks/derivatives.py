@@ -45,11 +45,9 @@ def warm(work, order):
         evaluate(theta)
     times = best_times(variants, theta, rounds=2)
     tuned = min(times, key=times.get)
-    contenders = {
-        "robustune": with_robustune(work, order),
-        "JAX": variants[tuned],
-        "JAX unrolled": with_jax(work, order, *tuned, unroll=4),
-    }
+    contenders = {"robustune": with_robustune(work, order), "JAX": variants[tuned]}
+    if times[tuned] < 0.2:  # the larger programs take XLA many minutes to compile when unrolled
+        contenders["JAX unrolled"] = with_jax(work, order, *tuned, unroll=4)
     if not work.layers:  # CasADi's C for the network does not compile in reasonable time
         contenders["CasADi"] = with_casadi(work, order)
     theta = nearby(theta)
@@ -58,7 +56,7 @@ def warm(work, order):
         for a, b in zip(evaluate(theta), ours[: order + 1], strict=False):
             np.testing.assert_allclose(a, b, rtol=0, atol=1e-9 * np.max(np.abs(b)))
     times = best_times(contenders, theta)
-    times["JAX"] = min(times["JAX"], times.pop("JAX unrolled"))
+    times["JAX"] = min(times["JAX"], times.pop("JAX unrolled", np.inf))
     return times, tuned
 
 

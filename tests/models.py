@@ -15,7 +15,7 @@ def euler_filtered_mass(omega, damping):
     """The paper's §1 plant: the mass behind an input filter, both stepped by Euler's method."""
 
     def f(t, x, u, params):
-        p, v, force, rate = x
+        _, v, force, rate = x
         bend = omega**2 * (u[0] - force) - 2 * damping * omega * rate
         return x + DT * jnp.array([v + DT / 2 * force, force, rate, bend])
 

@@ -17,31 +17,80 @@ def positive_definite(A):
 
 # Each takes an (n, n + 1) matrix, a vector of n and an integer from -2 to n + 1.
 OPERATIONS = {
-    "rearrange": lambda A, x, i: (A.T.reshape(-1)[::-2], A[1:, ::2], jnp.roll(A, 2), jnp.tile(x, (2, 3))),
-    "join": lambda A, x, i: (jnp.c_[A, x, jnp.zeros(len(x))], jnp.stack([x, x**2], 1), jnp.split(A, [1])),
+    "rearrange": lambda A, x, i: (
+        A.T.reshape(-1)[::-2],
+        A[1:, ::2],
+        jnp.roll(A, 2),
+        jnp.tile(x, (2, 3)),
+    ),
+    "join": lambda A, x, i: (
+        jnp.c_[A, x, jnp.zeros(len(x))],
+        jnp.stack([x, x**2], 1),
+        jnp.split(A, [1]),
+    ),
     "unstack": lambda A, x, i: jnp.unstack(A * 2, axis=1)[1],
     "pad": lambda A, x, i: (jnp.pad(A, 2), lax.pad(A, x[0], [(-1, 2, 1), (1, -2, 2)])),
-    "broadcast": lambda A, x, i: jnp.sin(x)[:, None] * A + A[0] - jnp.arange(A.size).reshape(A.shape),
+    "broadcast": lambda A, x, i: (
+        jnp.sin(x)[:, None] * A + A[0] - jnp.arange(A.size).reshape(A.shape)
+    ),
     "products": lambda A, x, i: (A @ A.T, x @ A, A.T @ x + A[0], jnp.outer(x, x) + A[:, 1:], x @ x),
-    "einsum": lambda A, x, i: jnp.einsum("bij,bjk->bki", jnp.stack([A, -A]), jnp.stack([A.T, A.T**2])),
+    "einsum": lambda A, x, i: jnp.einsum(
+        "bij,bjk->bki", jnp.stack([A, -A]), jnp.stack([A.T, A.T**2])
+    ),
     "triangles": lambda A, x, i: (jnp.tril(A), jnp.diag(x) @ A, jnp.trace(A), jnp.diag(A)),
     "reduce": lambda A, x, i: (A.sum(0), A.max(1), A.min(), x.prod(), A.mean(), jnp.linalg.norm(x)),
     "test": lambda A, x, i: jnp.where((A > 1).any(1) & (A > -2).all(1), x, (A > 0).sum()),
     "running": lambda A, x, i: (A.cumsum(1), x.cumprod(), lax.cummax(x, reverse=True)),
     "order": lambda A, x, i: (jnp.sort(A, 0), x[jnp.argsort(-x)], x[x.argmax()], A[A.argmin(0), 0]),
-    "read": lambda A, x, i: (x[i], A[i], A[:, i], A[i, i - 1], lax.dynamic_slice(A, (i, i), (2, 2))),
-    "gather": lambda A, x, i: (A[np.array([1, 0, 1])], x[(jnp.arange(20) + i) % len(x)], A.at[i + np.arange(3), 1].get(mode="fill", fill_value=7)),
-    "write": lambda A, x, i: (x.at[i].set(3), A.at[:, i].set(x), lax.dynamic_update_slice(A, A[:2, :2], (i, 0))),
-    "scatter": lambda A, x, i: (x.at[(A[0] * 3).astype(int)].add(A[1]), A.at[i].max(0.3), A.at[i].subtract(1, mode="clip")),
+    "read": lambda A, x, i: (
+        x[i],
+        A[i],
+        A[:, i],
+        A[i, i - 1],
+        lax.dynamic_slice(A, (i, i), (2, 2)),
+    ),
+    "gather": lambda A, x, i: (
+        A[np.array([1, 0, 1])],
+        x[(jnp.arange(20) + i) % len(x)],
+        A.at[i + np.arange(3), 1].get(mode="fill", fill_value=7),
+    ),
+    "write": lambda A, x, i: (
+        x.at[i].set(3),
+        A.at[:, i].set(x),
+        lax.dynamic_update_slice(A, A[:2, :2], (i, 0)),
+    ),
+    "scatter": lambda A, x, i: (
+        x.at[(A[0] * 3).astype(int)].add(A[1]),
+        A.at[i].max(0.3),
+        A.at[i].subtract(1, mode="clip"),
+    ),
     "write and keep": lambda A, x, i: (A.at[i].add(1) * A, A.at[0, 0].set(1) + A.at[i, 1].set(2)),
-    "table": lambda A, x, i: (jnp.interp(x, np.linspace(-1, 1, 400), np.arange(400.0) ** 2), jnp.interp(0.1, jnp.sort(x), A[:, 0])),
+    "table": lambda A, x, i: (
+        jnp.interp(x, np.linspace(-1, 1, 400), np.arange(400.0) ** 2),
+        jnp.interp(0.1, jnp.sort(x), A[:, 0]),
+    ),
     "solve": lambda A, x, i: (jnp.linalg.solve(A[:, 1:], x), jnp.linalg.inv(positive_definite(A))),
     "determinant": lambda A, x, i: jnp.linalg.det(A[:, 1:]),
     "cholesky": lambda A, x, i: linalg.cho_solve(linalg.cho_factor(positive_definite(A)), A),
-    "triangular": lambda A, x, i: [lax.linalg.triangular_solve(positive_definite(A), A if left else A.T, left_side=left, lower=lower, transpose_a=left != lower) for left in (True, False) for lower in (True, False)],
-    "softmax": lambda A, x, i: (jax.nn.softmax(A), jax.nn.relu(A), jax.nn.softplus(x), jnp.polyval(x[:3], x)),
+    "triangular": lambda A, x, i: [
+        lax.linalg.triangular_solve(
+            positive_definite(A),
+            A if left else A.T,
+            left_side=left,
+            lower=lower,
+            transpose_a=left != lower,
+        )
+        for left in (True, False)
+        for lower in (True, False)
+    ],
+    "softmax": lambda A, x, i: (
+        jax.nn.softmax(A),
+        jax.nn.relu(A),
+        jax.nn.softplus(x),
+        jnp.polyval(x[:3], x),
+    ),
     "nothing": lambda A, x, i: (A[:0].sum(), jnp.concatenate([x[:0], x]), A[:, :0] @ x[:0]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("n", "batch"), [(3, 5), (6, 1), (19, 3)])

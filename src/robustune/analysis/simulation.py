@@ -67,11 +67,11 @@ def nominal_state(value: Any, name: str) -> np.ndarray:
     return state.reshape(-1)
 
 
-def _run_on(own: Trajectory, theta: Array, first: Array, z: Array, _: None) -> Any:
+def _run_on(own: Trajectory, theta: Array, first: Array, z: Array, _: Any) -> Any:
     loop = own.at(theta)
     start, state_of = ravel_pytree(loop.start())
 
-    def advance(carry: tuple[Array, Any], _: None) -> Any:
+    def advance(carry: tuple[Array, Any], _: Any) -> Any:
         k, z = carry
         a = loop.act(k, z)
         return (k + 1, loop.advance(k, z, a)), (loop.x(z), loop.y(k, z), a[0])

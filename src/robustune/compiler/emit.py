@@ -194,7 +194,8 @@ class Emitter:
         code.settle(current)
         outside = self._active, self._tape_end
         masks = [buffer.mask for buffer in buffers]
-        for (_, param, _, _), held in zip([*arrays, *scalars], [*buffers, *current], strict=False):
+        variables: list[Value | Buffer] = [*buffers, *current]
+        for (_, param, _, _), held in zip([*arrays, *scalars], variables, strict=False):
             self._bind(param, held)
         self._active = current[-1] if divergent else self._active
         for buffer in buffers:

@@ -71,7 +71,8 @@ br i1 %some, label %work, label %leave
 work:
 %base = phi i64 [%begin, %claim], [%following, %advance]
 %fresh = icmp eq i64 %base, %begin
-%status = call i64 @block(ptr %control, ptr %scratch, ptr %tape, i64 %room, i64 %base, i64 %which, i1 %fresh)
+%status = call i64 @block(ptr %control, ptr %scratch, ptr %tape, i64 %room,
+    i64 %base, i64 %which, i1 %fresh)
 %fine = icmp eq i64 %status, 0
 br i1 %fine, label %advance, label %leave
 advance:
@@ -85,7 +86,8 @@ ret i64 %outcome
 }}
 
 define internal i64 @block(ptr %control, ptr noalias align 64 %scratch, ptr noalias align 64 %tape,
-    i64 %room, i64 %base, i64 %which, i1 %fresh) noinline nounwind alignstack(64) "min-legal-vector-width"="512" {{
+    i64 %room, i64 %base, i64 %which, i1 %fresh)
+    noinline nounwind alignstack(64) "min-legal-vector-width"="512" {{
 entry:
 %exchange0 = alloca [{lanes} x double]
 %exchange1 = alloca [{lanes} x double]

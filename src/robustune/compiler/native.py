@@ -87,7 +87,6 @@ def _input(graph: Graph, number: int, leaf: Leaf) -> Tensor:
 
 def _lanes(graph: Graph, schedule: Schedule, count: int, target: machine.Target) -> int:
     """Several registers' worth when a step is short, since then each operation waits on the last."""
-
     loops = [node for node in schedule.live if node.op == "loop"]
     longest = max((len(schedule.inside(loop)) for loop in loops), default=0)
     registers = 4 if longest < 150 else 2 if longest < 40 * target.registers else 1
@@ -138,7 +137,7 @@ class NativeCall(Call):
             for i, value in enumerate(leading):
                 self.inputs[i][()] = value
             self.job.run(self.work * steps)
-            return self.kernel.tree.unflatten([read() for read in self.readers])
+            return jax.tree.unflatten(self.kernel.tree, [read() for read in self.readers])
 
 
 def _wide(dtype: Any) -> type:

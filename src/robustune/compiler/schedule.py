@@ -116,12 +116,12 @@ class Schedule:
         readers: dict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
             for array in {operand for operand in self.reads(node) if operand.size is not None}:
+                last = readers[array][-1] if readers[array] else node
+                if node.op == "load" and last.op == "store" and node.args[1].id < last.id:
+                    ahead[last].add(node)
+                    continue
                 if node.op != "load":
                     ahead[node].update(readers[array])
-                elif readers[array] and (last := readers[array][-1]).op == "store":
-                    if node.args[1].id < last.id:
-                        ahead[last].add(node)
-                        continue
                 readers[array].append(node)
         needed = set().union(*ahead.values())
         stack = [node for node in reversed(nodes) if node.op == "store" or node not in needed]

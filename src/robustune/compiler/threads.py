@@ -72,7 +72,7 @@ class Job:
         self, kernel: Callable[..., int], control: np.ndarray, scratch_bytes: int, chunks: int
     ) -> None:
         self.kernel, self.scratch_bytes, self.chunks = kernel, scratch_bytes, chunks
-        self.words, self.address = memoryview(control), control.ctypes.data
+        self.words, self.address = control.data, control.ctypes.data
 
     def run(self, work: float) -> None:
         """Run every chunk. A kernel that lacks tape says so before it starts, and is run again."""

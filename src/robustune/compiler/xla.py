@@ -110,7 +110,10 @@ class XlaCall(Call):
             for i, result in enumerate(watched(kernel.run, capacity, chunk, items < count)):
                 with np.errstate(all="ignore"):
                     gathered[i] += result if kernel.summed[i] else [result[: count - begin]]
-        return kernel.tree.unflatten(
-            part if summed else np.concatenate(part).reshape(batch + part[0].shape[1:])
-            for part, summed in zip(gathered, kernel.summed, strict=True)
+        return jax.tree.unflatten(
+            kernel.tree,
+            [
+                part if summed else np.concatenate(part).reshape(batch + part[0].shape[1:])
+                for part, summed in zip(gathered, kernel.summed, strict=True)
+            ],
         )

@@ -95,7 +95,7 @@ def _form(symmetric: Array, x: Array) -> Array:
 
 
 @functools.partial(_form.defjvp, symbolic_zeros=True)
-def _form_derivative(values: Any, changes: Any) -> tuple[Array, Array]:
+def _form_derivative(values: Any, changes: Any) -> tuple[Array, Any]:
     """Symmetry makes the product rule's two terms equal, which halves the work."""
     (S, x), (dS, dx) = values, changes
     Sx = S @ x

@@ -83,7 +83,9 @@ def require_ordered(low: np.ndarray, high: np.ndarray, name: str) -> None:
 def tree(value: Any, name: str) -> Any:
     """A pytree of arrays. A list that holds only numbers is one array."""
     paths, structure = jax.tree.flatten_with_path(value, is_leaf=_is_list_of_numbers)
-    return structure.unflatten(array(x, name + jax.tree_util.keystr(path)) for path, x in paths)
+    return jax.tree.unflatten(
+        structure, [array(x, name + jax.tree_util.keystr(at)) for at, x in paths]
+    )
 
 
 def samples(seconds: float, dt: float, name: str) -> tuple[int, float]:

@@ -233,7 +233,7 @@ def _options(equation: core.JaxprEqn) -> Any:
     if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
         return {key: _structure(value) for key, value in equation.params.items()}
     # The rule is a closure that cannot be compared, so compare what it does.
-    inputs = [core.Var(atom.aval) for atom in equation.invars]
+    inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
     inner = equation.params["call_jaxpr"]
     alone = inner.jaxpr.replace(
         constvars=[],

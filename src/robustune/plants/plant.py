@@ -70,7 +70,7 @@ class Plant:
                     "For matrices, use Plant.linear(A, B, C, dt=...)."
                 )
         equations = Equations(
-            Functions(*(fn and _ByIdentity(fn) for fn in functions.values())),
+            Functions(_ByIdentity(f), *(fn and _ByIdentity(fn) for fn in (observe, nominal, lift))),
             inputs.tree(params, "params"),
             inputs.count(nx, "nx", 1),
             inputs.count(nu, "nu", 1),
@@ -187,7 +187,7 @@ class Plant:
         """Each input changes by at most `rate` a second, starting from zero."""
         rates = inputs.vector(rate, "rate", self.nu, "input", infinite=True)
         if np.any(rates <= 0):
-            raise ValueError(f"rate is {rate}, but it must be above 0: it limits both directions.")
+            raise ValueError(f"rate is {rates}, but it must be above 0: it limits both directions.")
         return self._with(sampling.RateLimit(rates))
 
     def _with(self, variant: sampling.Variant) -> Plant:
@@ -207,7 +207,7 @@ class Plant:
             if isinstance(recipe.equations, LinearEquations)
             else recipe.equations.functions.f
         )
-        parts = [f"{kind}", f"dt={self.dt:g}", f"nx={self.nx}", f"nu={self.nu}"]
+        parts = [str(kind), f"dt={self.dt:g}", f"nx={self.nx}", f"nu={self.nu}"]
         return f"Plant({', '.join([*parts, *map(repr, recipe.variants)])})"
 
 

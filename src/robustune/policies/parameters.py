@@ -63,7 +63,7 @@ class Parameters:
                     jnp.asarray(leaf).at[free.nonzero()].set(next(remaining), unique_indices=True)
                 )
             leaves.append(leaf)
-        return self._tree.unflatten(leaves)
+        return jax.tree.unflatten(self._tree, leaves)
 
     def params_at(self, theta: np.ndarray) -> Any:
         leaves = [leaf.copy() for leaf in self._leaves]
@@ -71,7 +71,7 @@ class Parameters:
             leaves, self._free, itertools.pairwise(self._edges), strict=True
         ):
             leaf[free] = theta[a:b]
-        return self._tree.unflatten(array(leaf, "theta") for leaf in leaves)
+        return jax.tree.unflatten(self._tree, [array(leaf, "theta") for leaf in leaves])
 
     def policy_at(self, theta: np.ndarray, ports: Ports) -> Policy:
         return self.policy._but(_params=self.params_at(theta), _ports=ports)

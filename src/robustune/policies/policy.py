@@ -151,7 +151,7 @@ class Policy:
             values = [value] * len(numbers)
         else:
             try:
-                values = jax.tree.structure(part).flatten_up_to(value)
+                values = jax.tree.leaves(jax.tree.map(lambda _, x: np.asarray(x), part, value))
             except ValueError as error:
                 raise ValueError(f"{label} is not arranged as {name} is: {error}") from None
         arrays = [inputs.array(x, label, infinite=True) for x in values]

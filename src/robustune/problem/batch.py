@@ -69,8 +69,8 @@ class Batch:
     def member(self, shared: Sequence[Any], own: Sequence[Any]) -> Member:
         leaves = (b if a is None else a for a, b in zip(shared, own, strict=True))
         pairs = zip(self._resolvers, leaves, strict=True)
-        return self._structure.unflatten(
-            x if resolve is None else resolve(x) for resolve, x in pairs
+        return jax.tree.unflatten(
+            self._structure, [x if resolve is None else resolve(x) for resolve, x in pairs]
         )
 
     @functools.cached_property
@@ -110,7 +110,8 @@ class Batch:
         try:
             return self._programs[key].bind(*args)
         except compiler.Unsupported as lacking:
-            reason = f"{self.wiring.names[self.places[0]]}'s loop uses {lacking}, which the native executor lacks"
+            plant = self.wiring.names[self.places[0]]
+            reason = f"{plant}'s loop uses {lacking}, which the native executor lacks"
             if len(self.executors) == 1:
                 raise ValueError(f"{reason}. Use backend='auto' or 'xla'.") from None
             self.executors, self.fallback_reason = self.executors[1:], reason

@@ -48,9 +48,8 @@ def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Ver
     def sound(theta: np.ndarray, most_growth: float) -> bool:
         if not objective.wiring.time_invariant:
             return growth(objective, theta, steps) < 1e3
-        return (
-            growth(objective, theta, steps) < most_growth
-            and loops_at(objective, theta, steps).stable.all()
+        return growth(objective, theta, steps) < most_growth and all(
+            loops_at(objective, theta, steps).stable
         )
 
     routes: list[Callable[[], np.ndarray]] = [lambda: theta, continued]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from robustune.describing.inputs import counted
+
 _MOST_ROWS = 10
 
 
@@ -42,7 +44,7 @@ class Result:
             plants = np.lexsort((-self.plant_costs, stable))[: _MOST_ROWS // 2]
         lines = [
             *textwrap.wrap(self.status[0].upper() + self.status[1:], 96),
-            f"Cost {self.cost:.9g} after {self.iterations} iteration{'s' * (self.iterations != 1)} ({self.method})",
+            f"Cost {self.cost:.9g} after {counted(self.iterations, 'iteration')} ({self.method})",
             repr(self.policy),
             f"{'plant':>5}  {'cost':>14}" + "  spectral radius  stable" * (self.stable is not None),
         ]

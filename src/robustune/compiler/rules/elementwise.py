@@ -203,7 +203,9 @@ _WITH_OPTIONS: dict[str, Callable[..., Node]] = {
     "bitcast_convert_type": _bitcast,
     "integer_pow": lambda site, x: elementary.integer_power(x, site.params["y"]),
     "round": _round,
-    **dict.fromkeys(["shift_left", "shift_right_arithmetic", "shift_right_logical"], _shift),
+    "shift_left": _shift,
+    "shift_right_arithmetic": _shift,
+    "shift_right_logical": _shift,
 }
 
 _NEVER_WIDEN = {"select_n", "max", "min", "clamp", "convert_element_type"}

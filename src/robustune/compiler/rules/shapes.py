@@ -190,7 +190,7 @@ def _pad(site: Site, x: Tensor, filler: Tensor) -> Tensor:
     where = (
         slice(a, a + n * step, step) for a, n, step in zip(starts, x.shape, steps, strict=True)
     )
-    nodes[(*where, ...)] = x.nodes
+    nodes[tuple(where)] = x.nodes[()]
     return Scalars(site.graph, nodes, site.kind)
 
 

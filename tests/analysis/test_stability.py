@@ -1,0 +1,77 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from models import MASS, euler_filtered_mass, pendulum
+from numpy.testing import assert_allclose
+from scipy.optimize import brentq
+
+import robustune as rt
+from robustune.policies import Linear
+
+LQR = Linear([972.986582, 53.783604])
+PENDULUM = rt.Plant(pendulum, dt=0, nx=2, nu=1, params=10)
+
+
+@pytest.mark.parametrize(
+    ("plant", "radius", "states"),
+    [
+        (MASS, 0.972987, 2),
+        (MASS.with_delay(0.021), 0.99858094, 23),
+        (MASS.with_delay(0.022), 1.00028369, 24),
+        (euler_filtered_mass(20 * np.pi, 1), 1.00089188, 4),
+    ],
+)
+def test_the_papers_loops(plant, radius, states, backend):
+    report = rt.stability(plant, LQR, backend=backend)
+    assert report.spectral_radius == pytest.approx(radius, abs=5e-7)
+    assert report.stable == (radius < 1)
+    assert len(report.poles) == states
+
+
+def test_the_equilibrium_is_solved_for():
+    report = rt.stability(PENDULUM, Linear([30, 4], y0=[1, 0]))
+    angle = brentq(lambda a: 10 * np.sin(a) - 30 * (a - 1), 0, 2)
+    assert_allclose(report.equilibrium, [angle, 0], atol=1e-10)
+    assert_allclose(np.sort(report.poles), np.sort(np.roots([1, 4, 30 - 10 * np.cos(angle)])))
+    assert report.stable
+    assert report.spectral_radius is None
+
+
+def test_at_chooses_among_equilibria():
+    plant, damping = PENDULUM.sampled(0.01), Linear([0, 1])
+    assert not rt.stability(plant, damping).stable
+    hanging = rt.stability(plant, damping, at=[3, 0])
+    assert hanging.stable
+    assert_allclose(hanging.equilibrium, [np.pi, 0], atol=1e-10)
+
+
+def test_the_boundary_is_not_stable():
+    turn = [[0.6, -0.8], [0.8, 0.6]]
+    assert not rt.stability(rt.Plant.linear(turn, [0, 1], dt=1), Linear([0, 0])).stable
+
+
+def test_feedback_that_works_on_one_side_only_is_not_stable():
+    for limits in ((0, 1), (-1, 0)):
+        assert not rt.stability(
+            rt.Plant.linear(1.1, 1, dt=1).with_saturation(limits), Linear(1)
+        ).stable
+        clipped = rt.policies.Function(
+            lambda t, y, r, k, limits=limits: jnp.clip(-k * y, *limits), 1
+        )
+        assert not rt.stability(rt.Plant.linear(1.1, 1, dt=1), clipped).stable
+
+
+def test_no_equilibrium_is_an_error():
+    with pytest.raises(ValueError, match="no equilibrium"):
+        rt.stability(rt.Plant.linear(1, 1, dt=1), Linear(0, u0=1e-3))
+
+
+def test_a_simulation_runs_on_across_chunks(backend):
+    run = rt.simulate(MASS.with_delay(0.007), LQR, start=[[1], [0]], duration=2.5, backend=backend)
+    x, queue = np.array([1.0, 0]), [0] * 7
+    for k in range(2500):
+        assert_allclose(run.x[k], x, rtol=1e-7, atol=1e-300)
+        queue.append(-LQR.K[0] @ x)
+        x = x + [1e-3 * x[1], 0] + np.array([5e-7, 1e-3]) * queue.pop(0)
+    assert (run.t.shape, run.y.shape, run.u.shape) == ((2501,), (2501, 2), (2500, 1))
+    assert_allclose(run.u, -run.y[:-1] @ LQR.K.T, atol=1e-9)

@@ -1,0 +1,87 @@
+"""Other processors, and the cache on disk."""
+
+import platform
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from agreement import assert_agrees, normal
+
+from robustune import compiler
+from robustune.compiler import cache, machine
+
+
+def workload(x, W):
+    def step(x, _):
+        return jnp.tanh(W @ x) + jnp.sin(5 * x) * jnp.exp(-(x**2)) / 9 + jnp.floor(
+            x[x.argmax()]
+        ) / 99, None
+
+    return jax.grad(lambda x: jax.lax.scan(step, x, length=5)[0].sum())(x)
+
+
+def pretend(monkeypatch, cpu, features):
+    target = machine.Target(machine.host().triple, cpu, features)
+    monkeypatch.setattr(machine, "host", lambda: target)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+@pytest.mark.parametrize("count", [1, 2, 3, 19, 70])
+def test_plain_x86_64_agrees(monkeypatch, count):
+    pretend(monkeypatch, "x86-64", "")
+    assert_agrees(workload, normal(count, 24), normal(24, 24) / 9, axes=(0, None))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+def test_code_laid_out_for_avx_512_agrees(monkeypatch):
+    """Eight lanes and 32 registers' worth of tiles, on whatever this processor has."""
+    monkeypatch.setattr(machine.Target, "width", 8)
+    assert_agrees(workload, normal(70, 24), normal(24, 24) / 9, axes=(0, None))
+    assert_agrees(workload, normal(70, 3), normal(3, 3), axes=(0, None))
+
+
+def test_a_change_of_processor_is_a_new_entry(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROBUSTUNE_CACHE", str(tmp_path))
+    for cpu in (machine.host().cpu, "generic"):
+        pretend(monkeypatch, cpu, machine.host().features)
+        assert compiler.compile(lambda x: x * 17.25, (None,))(2.0) == 34.5
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:40] + b"?" + b[41:]]
+)
+def test_a_damaged_entry_is_built_again(monkeypatch, tmp_path, damage):
+    monkeypatch.setenv("ROBUSTUNE_CACHE", str(tmp_path))
+    code = bytes(100)
+    assert cache.fetch("key", lambda: code) == code
+    [path] = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.fetch("key", lambda: code) == code
+    assert cache.fetch("key", lambda: pytest.fail("it should be in the cache")) == code
+
+
+def test_the_cache_is_optional_and_bounded(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROBUSTUNE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "MOST_BYTES", 1000)
+    for key in "abcdefgh":
+        cache.fetch(key, lambda: bytes(300))
+    assert len(list(tmp_path.iterdir())) == 3
+    monkeypatch.setenv("ROBUSTUNE_CACHE", str(next(tmp_path.iterdir()) / "under a file"))
+    assert cache.fetch("key", lambda: b"code") == b"code"
+
+
+def test_processes_may_share_a_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROBUSTUNE_CACHE", str(tmp_path))
+    script = (
+        "from robustune import compiler\n"
+        "print(sum(compiler.compile(lambda x: x * i, (None,))(2.0) for i in range(20)))"
+    )
+    runs = [
+        subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(3)
+    ]
+    np.testing.assert_array_equal([float(run.communicate()[0]) for run in runs], 380)
+    assert len(list(tmp_path.iterdir())) == 20

@@ -1,0 +1,30 @@
+"""The code in the README, the manual and the examples runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, capsys):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), {})
+    if page.name == "README.md":
+        assert "140.879" in capsys.readouterr().out
+
+
+def test_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("Converged") == 2
+    assert "256 are stable" in printed
+    assert (tmp_path / "demo.png").stat().st_size > 10_000
