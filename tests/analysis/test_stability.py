@@ -75,3 +75,30 @@ def test_a_simulation_runs_on_across_chunks(backend):
         x = x + [1e-3 * x[1], 0] + np.array([5e-7, 1e-3]) * queue.pop(0)
     assert (run.t.shape, run.y.shape, run.u.shape) == ((2501,), (2501, 2), (2500, 1))
     assert_allclose(run.u, -run.y[:-1] @ LQR.K.T, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("sensor", "K", "stable"),
+    [
+        (jnp.sign, -1, False),
+        (lambda x: jnp.round(x / 1e-3) * 1e-3, 5, False),
+        (lambda x: (x / 1e-6).astype(int) * 1e-6, 5, False),
+        (lambda x: jnp.round(x / 1e-3) * 1e-3, 0.5, True),
+        (lambda x: x - 2 * jnp.pi * jnp.round(x / (2 * jnp.pi)), 0.5, True),
+        (lambda x: x + x * jnp.linalg.norm(x), 0.5, True),
+    ],
+)
+def test_jumps_that_derivatives_cannot_see(sensor, K, stable):
+    def observe(t, x, w, params):
+        return sensor(x)
+
+    plant = rt.Plant(lambda t, x, u, params: 0.9 * x + u, dt=1, nx=1, nu=1, observe=observe)
+    assert rt.stability(plant, Linear(K)).stable == stable
+    assert (abs(rt.simulate(plant, Linear(K), start=[0.002], duration=20).x[-1]) < 0.002) == stable
+
+
+def test_limits_do_not_hide_an_equilibrium_far_from_zero():
+    tank = rt.Plant(lambda t, x, u, params: x + 0.01 * (u - 400), dt=1, nx=1, nu=1)
+    report = rt.stability(tank.with_saturation((100, 900)).with_rate_limit(5), Linear(10, y0=60))
+    assert report.stable
+    assert_allclose(report.equilibrium, 20)

@@ -85,3 +85,22 @@ def test_processes_may_share_a_cache(monkeypatch, tmp_path):
     ]
     np.testing.assert_array_equal([float(run.communicate()[0]) for run in runs], 380)
     assert len(list(tmp_path.iterdir())) == 20
+
+
+FRAGMENTED = """
+import mmap, random, numpy as np, jax.numpy as jnp
+from robustune import compiler
+random.seed(1)
+held = []
+for i in range(300):
+    held += [mmap.mmap(-1, 4096) for _ in range(30)]
+    held += [mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE, prot=0) for _ in range(i % 20 == 0)]
+    for _ in range(3):
+        held.pop(random.randrange(len(held)))
+    assert compiler.compile(lambda x: jnp.cos(x) * (i + 1.5), (0,))(np.zeros(5))[0] == i + 1.5
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lays out Linux's address space")
+def test_code_reaches_its_constants_when_free_pages_lie_gigabytes_apart():
+    assert subprocess.run([sys.executable, "-c", FRAGMENTED]).returncode == 0

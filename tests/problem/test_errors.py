@@ -81,6 +81,7 @@ MISTAKES = [
     (lambda: Linear([1, 2]).fixed(k=True), "no parameter 'k'.*K"),
     (lambda: Linear([1, 2]).fixed(K=[True] * 3), r"mask for K has shape \(3,\)"),
     (lambda: Linear(1).bounded(K=(2, 1)), "low limit above"),
+    (lambda: Linear([1, 2]).bounded(K=[(0, 1), (2, 3)]), "a pair for each entry"),
     (lambda: Linear([[1, 2], [3]]), "K has rows of different lengths"),
     (lambda: rt.tune(scalar(1, policy=Linear(1).fixed(K=True))), "Every parameter .* fixed"),
     (lambda: rt.tune(scalar(1), method="adam"), "method is 'adam'"),

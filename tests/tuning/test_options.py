@@ -127,3 +127,22 @@ def test_progress_shows_in_a_terminal_only(monkeypatch, capsys, terminal):
     monkeypatch.setenv("TERM", "xterm")
     rt.tune(scalar(0.5, duration=9))
     assert ("Tuning: iteration" in capsys.readouterr().err) == (terminal == "1")
+
+
+@pytest.mark.parametrize("method", ["newton", "quasi-newton", "newton-cg", "gradient-descent"])
+def test_every_parameter_ends_on_a_bound(method):
+    result = rt.tune(
+        scalar(1.2, policy=rt.policies.Linear(0.3).bounded(K=(0, [0.5]))), method=method
+    )
+    assert result.converged
+    assert result.policy.K == 0.5
+
+
+def test_input_as_people_type_it():
+    plant = rt.Plant.linear([[1]], 1, dt=np.float32(0.1))
+    policy = rt.policies.Linear([0]).free("u0").fixed("u0").bounded(K=([None], [None]))
+    cost = sum([0.5 * rt.costs.Quadratic(2), rt.costs.Quadratic(0, [0.25]) * 4])
+    result = rt.tune(
+        scalar(0, plants=(plant, rt.Plant.linear(1, 1, dt=0.1)), policy=policy, cost=cost)
+    )
+    assert_allclose([result.policy.K.item(), result.cost / 2], [0.618034, 1.618034], atol=1e-6)

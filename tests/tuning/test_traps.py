@@ -268,3 +268,40 @@ def test_a_network_balances_pendulums():
     assert result.method == "quasi-newton"
     assert result.stable
     assert result.cost < linear.cost
+
+
+def test_a_plant_that_escapes_before_a_short_horizon_can_help():
+    def maglev(t, x, u, params):
+        return jnp.array([x[1], 9.81 - 9.81e-4 * (u[0] / x[0]) ** 2])
+
+    plant = rt.Plant(maglev, dt=0, nx=2, nu=1).sampled(0.001)
+    results = [
+        rt.tune(
+            rt.Problem(
+                plants=[plant, plant.with_delay(0.002)],
+                policy=rt.policies.Linear([0, 0], y0=[0.01, 0], u0=1),
+                cost=rt.costs.Quadratic([1e4, 1], 1, goal=[0.01, 0], u_goal=1),
+                starts=[[0.011, 0], [0.009, 0]],
+                duration=duration,
+            )
+        )
+        for duration in (2, None)
+    ]
+    assert all(result.converged and result.stable for result in results)
+    assert_allclose(results[0].policy.K, results[1].policy.K)
+
+
+def test_offsets_that_are_already_right_do_not_stall_the_infinite_horizon():
+    policy = rt.policies.Linear(0.1, y0=1, u0=0.5).free("u0")
+    cost = rt.costs.Quadratic(1, 1, goal=1, u_goal=0.5)
+    result = rt.tune(scalar(0.5, policy=policy, cost=cost, starts=[[0]]))
+    assert result.converged
+    assert_allclose(result.policy.K, rt.tune(scalar(0.5)).policy.K)
+    assert result.policy.u0 == 0.5
+
+
+def test_an_integrator_that_no_gain_can_move_is_named():
+    plant = rt.Plant.linear([[1, 0.1], [0, 0.9]], [0, 0.1], [0, 1], dt=1)
+    result = rt.tune(scalar(0, plants=plant, cost=rt.costs.Quadratic([0, 1], 1), starts=[[0, 1]]))
+    assert result.stable is False
+    assert "unit circle" in result.status

@@ -101,4 +101,5 @@ def object_code(assembly: str, target: Target, effort: Effort) -> bytes:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps code and constants together. The default linker may not, and then aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class Terms:
 
 
 class Cost:
-    """A cost of one step. Costs, and functions of `s`, add with `+`."""
+    """A cost of one step. Costs, and functions of `s`, add with `+`; costs scale with `*`."""
 
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         """Checked against the shapes in `s`."""
@@ -63,6 +63,34 @@ class Cost:
 
     def __radd__(self, other: Any) -> Cost:
         return self if isinstance(other, int) and other == 0 else self + other  # as `sum` begins
+
+    def __mul__(self, factor: float) -> Cost:
+        return Scaled(inputs.number(factor, "A cost's factor"), self)
+
+    __rmul__ = __mul__
+
+
+@dataclass(frozen=True)
+class Scaled(Cost):
+    factor: float
+    cost: Cost
+
+    def terms(self, s: Step | End, name: str, plant: str) -> Terms:
+        terms = self.cost.terms(s, name, plant)
+        parts = tuple(_ScaledPart(np.float64(self.factor), part) for part in terms.parts)
+        return replace(terms, parts=parts)
+
+    def __repr__(self) -> str:
+        return f"{self.factor:g} * ({self.cost!r})"
+
+
+@pytree
+class _ScaledPart:
+    factor: Any
+    part: Any
+
+    def __call__(self, s: Step | End) -> Array:
+        return self.factor * self.part(s)
 
 
 @dataclass(frozen=True)

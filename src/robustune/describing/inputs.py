@@ -43,6 +43,8 @@ def array(value: Any, name: str, *, infinite: bool = False) -> np.ndarray:
 def number(value: Any, name: str, *, positive: bool = False) -> float:
     """One finite number, at least zero."""
     given = array(value, name)
+    if given.size == 1 and getattr(value, "dtype", None) == np.float32:
+        given = np.array(float(str(np.ravel(value)[0])))  # 0.05, not 0.05000000074505806
     if given.size != 1:
         raise ValueError(f"{name} must be one number, but it has shape {given.shape}.")
     if given.item() < 0 or (positive and given.item() == 0):
@@ -71,8 +73,17 @@ def limits(value: Any, name: str) -> tuple[Any, Any]:
     """`(low, high)`, where None stands for no limit."""
     if not isinstance(value, tuple | list | np.ndarray | jax.Array) or len(value) != 2:
         raise ValueError(f"{name} is {_brief(value)}, but it must be a pair (low, high).")
+    if isinstance(value, list) and all(isinstance(side, tuple) for side in value):
+        raise ValueError(
+            f"{name} is {_brief(value)}, which looks like a pair for each entry. It must be "
+            "(lows, highs): try tuple(zip(*pairs))."
+        )
     low, high = value
-    return -math.inf if low is None else low, math.inf if high is None else high
+    return _filled(low, -math.inf), _filled(high, math.inf)
+
+
+def _filled(side: Any, blank: float) -> Any:
+    return jax.tree.map(lambda x: blank if x is None else x, side, is_leaf=lambda x: x is None)
 
 
 def require_ordered(low: np.ndarray, high: np.ndarray, name: str) -> None:

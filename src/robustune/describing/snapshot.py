@@ -75,7 +75,10 @@ class Snapshot:
     @property
     def primitives(self) -> set[str]:
         """Those that differentiation meets: a custom rule hides what is inside it."""
-        return {equation.primitive.name for equation in _equations(self.recipe.jaxpr)}
+        return {
+            "to_int" if _truncates(equation) else equation.primitive.name
+            for equation in _equations(self.recipe.jaxpr)
+        }
 
     def baked(self) -> Snapshot:
         """For a function that is not batched."""
@@ -150,7 +153,7 @@ def _refuse_reads_past_the_end(jaxpr: core.Jaxpr, name: str) -> None:
                 index = start.val if isinstance(start, core.Literal) else written.get(start, 0)
                 if not -length <= index < length:
                     raise ValueError(
-                        f"{name} reads index {index} of an array of shape {shape}. Indices start "
+                        f"{name} reads index {int(index)} of an array of shape {shape}. Indices start "
                         "at 0; check them against nx and nu."
                     )
 
@@ -185,6 +188,12 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         if not equation.primitive.name.startswith("custom_"):
             for inner in core.jaxprs_in_params(equation.params):
                 yield from _equations(inner)
+
+
+def _truncates(equation: Any) -> bool:
+    return equation.primitive.name == "convert_element_type" and (
+        equation.invars[0].aval.dtype.kind + equation.outvars[0].aval.dtype.kind in ("fi", "fu")
+    )
 
 
 def _needed(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> set[core.Var]:

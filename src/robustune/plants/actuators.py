@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from robustune.describing.leaves import Length, pytree
-from robustune.plants.models import RungeKutta, State, Wrapper
+from robustune.plants.models import Model, RungeKutta, State, Wrapper
 
 
 @pytree
@@ -18,6 +18,10 @@ class Saturated(Wrapper):
 
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
         return self.inner.step(k, t, z, _clipped(u, self.low, self.high), w)
+
+    def near_rest(self, unsaturated: Array) -> Model:
+        slack = jnp.where(unsaturated, jnp.inf, 0)
+        return Saturated(self.inner.near_rest(unsaturated), self.low - slack, self.high + slack)
 
 
 @pytree
@@ -31,6 +35,9 @@ class RateLimited(Wrapper):
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
         applied = _clipped(u, z[1][0] - self.most, z[1][0] + self.most)
         return self.inner.step(k, t, z[0], applied, w), applied[None]
+
+    def near_rest(self, unsaturated: Array) -> Model:
+        return RateLimited(self.inner.near_rest(unsaturated), jnp.inf)
 
 
 @pytree

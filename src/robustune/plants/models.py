@@ -38,6 +38,10 @@ class Model:
         """The state after step 0, arranged as step 0 expects it."""
         return z
 
+    def near_rest(self, unsaturated: Array) -> Model:
+        """With the same equilibria and poles but no rate limits; and no saturation if so asked."""
+        return self
+
     def with_functions(self, functions: Snapshots | None) -> Model:
         """With its user's functions replaced by what its core's `traced` made of them."""
         return self
@@ -214,6 +218,9 @@ class Wrapper(Model):
     def realigned(self, z: State) -> State:
         inner = self.inner.realigned(self._inner(z))
         return (inner, z[1]) if self.added else inner
+
+    def near_rest(self, unsaturated: Array) -> Model:
+        return dataclasses.replace(self, inner=self.inner.near_rest(unsaturated))
 
     def with_functions(self, functions: Snapshots | None) -> Model:
         return dataclasses.replace(self, inner=self.inner.with_functions(functions))

@@ -80,10 +80,10 @@ class Policy:
     def nu(self) -> int | None:
         return self._ports.nu if self._ports else None
 
-    def fixed(self, **masks: Any) -> Self:
-        """Leave parameters as they are: `name=True` for all entries, or a mask of them."""
+    def fixed(self, *names: str, **masks: Any) -> Self:
+        """Leave parameters as they are: wholly if named, or `name=mask` where the mask is True."""
         rules = list(self._rules)
-        for name, mask in masks.items():
+        for name, mask in (dict.fromkeys(names, True) | masks).items():
             for i, given in self._spread(name, mask, f"The mask for {name}"):
                 if not np.isin(given, (0, 1)).all():
                     raise ValueError(

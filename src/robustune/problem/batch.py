@@ -12,6 +12,8 @@ import numpy as np
 from robustune import compiler
 from robustune.describing.leaves import Marked, is_shared
 from robustune.describing.snapshot import Snapshot
+from robustune.plants.actuators import RateLimited, Saturated
+from robustune.plants.models import Wrapper
 from robustune.problem.loop import ClosedLoop, Member
 from robustune.sweeps import System
 
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from robustune.problem.wiring import Wiring
 
 PLANTS, STARTS, BOTH = 0, 1, (0, 1)  # the axes of a batch
+ROUNDING = {"floor", "ceil", "round", "rem", "to_int"}
+_KINKS = {"abs", "sign", "select_n", "clamp", "cond", "while", "sort", "sqrt", "pow", "atan2"}
+_KINKS |= {"max", "min", "reduce_max", "reduce_min", "lt", "le", "gt", "ge", "custom_jvp_call"}
 
 
 class Trajectory:
@@ -79,6 +84,19 @@ class Batch:
         leaves = jax.tree.leaves(self.example, lambda x: isinstance(x, Snapshot))
         snapshots = [x for x in (*leaves, *self.wiring.law.snapshots) if isinstance(x, Snapshot)]
         return set().union(*(snapshot.primitives for snapshot in snapshots))
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the loop is, whatever its cost."""
+        return self.wiring.linear_plants and not self.wiring.law.snapshots
+
+    @functools.cached_property
+    def is_smooth(self) -> bool:
+        """Whether it is sure to have no kink and no jump."""
+        model = self.example.model
+        while isinstance(model, Wrapper) and not isinstance(model, Saturated | RateLimited):
+            model = model.inner
+        return not isinstance(model, Wrapper) and not self.primitives & (_KINKS | ROUNDING)
 
     def bind(
         self,

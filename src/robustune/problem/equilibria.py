@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from robustune.compiler import require_memory
-from robustune.problem.batch import Batch, Trajectory
+from robustune.problem.batch import ROUNDING, Batch, Trajectory
 from robustune.sweeps.rollout import step
 
 # A pole this near the boundary may be on it, but for rounding.
@@ -34,6 +37,7 @@ class Equilibria(NamedTuple):
     """A row for each plant of a batch."""
 
     found: np.ndarray
+    z: np.ndarray
     x: np.ndarray
     cost: np.ndarray  # of one step there
     poles: np.ndarray
@@ -50,9 +54,11 @@ def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -
     unused = np.zeros((1, near.shape[-1]))
     near = np.broadcast_to(near, (len(batch.places), near.shape[-1]))
 
-    def linearised(z: np.ndarray, lifted: bool = False) -> tuple[np.ndarray, Linearised]:
+    def linearised(
+        z: np.ndarray, lifted: bool = False, unsaturated: bool = False
+    ) -> tuple[np.ndarray, Linearised]:
         each = z[:, None], near[:, None]
-        results = batch.bind(_linearise, (theta, lifted), unused, each)(steps=1)
+        results = batch.bind(_linearise, (theta, lifted, unsaturated), unused, each)(steps=1)
         z, *rest = (result[:, 0] for result in results)
         return z, Linearised(*rest)
 
@@ -61,27 +67,83 @@ def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -
         if aimed and wiring.law.aims_at:
             aim = wiring.law.aims_at(wiring.parameters.params_at(theta))
             z, here, _ = _solve(linearised, z, here, lambda at: (at.y - aim, at.y_z))
-        z, here, found = _solve(linearised, z, here, lambda at: (at.change, at.change_z))
-        poles, growth = _poles(here.change_z, wiring.ports.dt)
-        if batch.primitives or not batch.wiring.linear_plants:
-            # On a kink, such as an input limit, each side has its own slope and both must hold.
-            nudge = 1e-9 * (abs(z) + 1e-3) * np.random.default_rng(0).uniform(0.5, 1, size)
-            for side in (nudge, -nudge):
-                slope = linearised(z + side)[1].change_z
-                differs = _norm(slope - here.change_z) > 1e-4 * _norm(here.change_z)
-                if differs.any():
-                    other = _poles(slope, wiring.ports.dt)
-                    worse = differs & (other[1] > growth)
-                    poles, growth = (
-                        np.where(worse[:, None], other[0], poles),
-                        np.where(worse, other[1], growth),
-                    )
+        if here.change.any() and not batch.is_linear:  # a saturated input gives Newton no lead
+            freely = functools.partial(linearised, unsaturated=True)
+            free, _, found = _solve(freely, *freely(z), _at_rest)
+            z, here = linearised(rowwise(found & (_norm(here.change) > 0), [free], [z])[0])
+        z, here, found = _solve(linearised, z, here, _at_rest)
+        slopes = [here.change_z]
+        if not batch.is_linear:
+            slopes = _slopes_around(
+                lambda z: linearised(z)[1], z, here, bool(batch.primitives & ROUNDING)
+            )
+        poles, growth = _poles(slopes[0], wiring.ports.dt)
+        for slope in slopes[1:]:
+            other = _poles(slope, wiring.ports.dt)
+            poles, growth = rowwise(other[1] > growth, other, (poles, growth))
     limit = 1 - MARGIN if wiring.ports.dt else -MARGIN * abs(poles).max(axis=1)
-    return Equilibria(found, here.x, here.cost, poles, growth, found & (growth < limit))
+    return Equilibria(found, z, here.x, here.cost, poles, growth, found & (growth < limit))
 
 
-def _linearise(own: Trajectory, theta: Array, lifted: Array, each: tuple[Array, Array]) -> Any:
-    own.x0 = each[1]
+def offsets(batch: Batch, theta: np.ndarray, z: np.ndarray, start_size: int) -> np.ndarray:
+    """Which free parameters change the action at these equilibria, and so would move them."""
+    [pull] = batch.bind(_pull_of_parameters, (theta,), np.zeros((1, start_size)), z[:, None], True)(
+        steps=1
+    )
+    return pull > 1e-9 * pull.max()
+
+
+def _pull_of_parameters(own: Trajectory, theta: Array, z: Array) -> tuple[Array]:
+    def action(theta: Array) -> Array:
+        loop = own.at(theta)
+        a = ravel_pytree(loop.act(jnp.int64(0), ravel_pytree(loop.start())[1](z)))[0]
+        return a @ np.random.default_rng(0).uniform(1, 2, len(a))
+
+    return (abs((jax.jacfwd if "while" in own.batch.primitives else jax.grad)(action)(theta)),)
+
+
+def _slopes_around(
+    linearised: Callable[[np.ndarray], Linearised], z: np.ndarray, here: Linearised, rounds: bool
+) -> list[np.ndarray]:
+    """Every Jacobian that must be stable: just the one at z, unless the loop bends or jumps there.
+
+    On a kink, such as an input limit, each side has its own. A jump, such as a relay's or a
+    quantiser's, is invisible to derivatives, so its slope is measured across it.
+    """
+    reach = (1 + abs(z)) * np.random.default_rng(0).uniform(0.5, 1, z.shape[1])
+    sides = [linearised(z + sign * 1e-10 * reach).change_z for sign in (1, -1)]
+    bent = np.any([~(_norm(side - here.change_z) <= 1e-4 * _norm(side)) for side in sides], axis=0)
+    slopes = [rowwise(bent, [side], [here.change_z])[0] for side in sides[: 1 + bent.any()]]
+
+    spans = np.zeros(len(z))  # of the first step that meets a jump
+    for size in 10.0 ** np.arange(-8, 1 if rounds else -7):
+        for sign, side in zip((1, -1), sides, strict=True):
+            step = sign * size * reach
+            there = linearised(z + step)
+            surprise = _norm(there.change - here.change - (side @ step[..., None])[..., 0])
+            straight = _norm(there.change_z - side) <= 1e-3 * _norm(side)
+            jumped = straight & (surprise > 1e-2 * _norm(side) * _norm(step) + 1e-13 * _norm(reach))
+            spans = np.where(jumped & (spans == 0), size, spans)
+    if spans.any():
+        steps = 10 * spans[:, None] * reach
+        columns = [
+            (linearised(z + steps * unit).change - linearised(z - steps * unit).change)
+            / (2 * steps[:, [i]])
+            for i, unit in enumerate(np.eye(z.shape[1]))
+        ]
+        slopes += rowwise(spans > 0, [np.stack(columns, axis=2)], slopes[:1])
+    return slopes
+
+
+def rowwise(where: np.ndarray, these: Sequence[Any], others: Sequence[Any]) -> list[np.ndarray]:
+    """For each pair of arrays, the first one's rows where true and the second's elsewhere."""
+    return [np.where(where, a.T, b.T).T for a, b in zip(these, others, strict=True)]
+
+
+def _linearise(
+    own: Trajectory, theta: Array, lifted: Array, unsaturated: Array, each: tuple[Array, Array]
+) -> Any:
+    own.x0, own.member = each[1], replace(own.member, model=own.member.model.near_rest(unsaturated))
     loop, k = own.at(theta), jnp.int64(0)
     start, state_of = ravel_pytree(loop.start())
 
@@ -100,6 +162,10 @@ def _linearise(own: Trajectory, theta: Array, lifted: Array, each: tuple[Array, 
     return z, change, change_z, loop.x(state_of(z)), y, y_z, cost
 
 
+def _at_rest(at: Linearised) -> tuple[np.ndarray, np.ndarray]:
+    return at.change, at.change_z
+
+
 def _solve(linearised: Any, z: np.ndarray, here: Linearised, equation: Any) -> tuple[Any, ...]:
     """Drive `equation`'s residual to zero, halving any step that does not shrink it."""
     length, travelled = np.ones(len(z)), _norm(z)
@@ -115,10 +181,7 @@ def _solve(linearised: Any, z: np.ndarray, here: Linearised, equation: Any) -> t
             break
         trial, there = linearised(z - length[:, None] * move)
         better = _norm(equation(there)[0]) < _norm(residual)
-        z, *rest = (
-            np.where(better, new.T, old.T).T
-            for new, old in zip((trial, *there), (z, *here), strict=True)
-        )
+        z, *rest = rowwise(better, (trial, *there), (z, *here))
         here, travelled = Linearised(*rest), np.maximum(travelled, _norm(z))
         length = np.where(better, np.minimum(2 * length, 1), length / 4)
     residual, slope = equation(here)

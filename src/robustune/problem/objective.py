@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -29,8 +30,20 @@ class Objective:
     ) -> None:
         self.wiring, self.starts, self.weights, self.discount = wiring, starts, weights, discount
         self.size = len(wiring.parameters.theta)
+        self.low, self.high = wiring.parameters.low, wiring.parameters.high
         self._calls: dict[Any, Call] = {}
         self._gradients: list[Call] = []
+
+    def but(self, starts: np.ndarray, weights: np.ndarray) -> Objective:
+        other = Objective(self.wiring, starts, weights, self.discount)
+        other.low, other.high = self.low, self.high
+        return other
+
+    def holding(self, held: np.ndarray, theta: np.ndarray) -> Objective:
+        """With bounds that keep some parameters where they are."""
+        other = copy.copy(self)
+        other.low, other.high = np.where(held, theta, self.low), np.where(held, theta, self.high)
+        return other
 
     def rollouts(self, theta: np.ndarray, steps: int, bound: float = math.inf) -> Rollouts:
         """Where costs only accumulate, work stops as soon as the value is sure to pass `bound`."""

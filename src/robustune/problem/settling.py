@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robustune.problem.equilibria import Equilibria, equilibria
+from robustune.problem.equilibria import Equilibria, equilibria, rowwise
 from robustune.problem.objective import Objective, Rollouts
 
 MOST_STEPS = 2**22
@@ -21,7 +21,7 @@ class Loops(NamedTuple):
     stable: np.ndarray
     radii: np.ndarray
     costs: np.ndarray  # of one step there
-    first_equilibrium: np.ndarray
+    rests: list[Equilibria]  # for each batch
 
     def steps_to_scale(self, factor: float) -> float:
         """How long the slowest mode takes to shrink, or the fastest to grow, by this factor."""
@@ -45,13 +45,21 @@ def loops_at(objective: Objective, theta: np.ndarray, steps: int) -> Loops:
             if end.shape[2] == size:
                 reached = equilibria(batch, theta, end[:, 0], aimed=False)
                 use = reached.found & (~rests[i].found | (aimless & (reached.cost < rests[i].cost)))
-                pairs = zip(reached, rests[i], strict=True)
-                rests[i] = Equilibria(*(np.where(use, a.T, b.T).T for a, b in pairs))
+                rests[i] = Equilibria(*rowwise(use, reached, rests[i]))
     stable, (radii, costs) = np.empty(len(wiring.names), bool), np.empty((2, len(wiring.names)))
     for batch, rest in zip(wiring.batches, rests, strict=True):
         stable[batch.places], costs[batch.places] = rest.stable, rest.cost
         radii[batch.places] = np.where(rest.found, rest.growth, np.inf)
-    return Loops(stable, radii, costs, rests[0].x[0])
+    return Loops(stable, radii, costs, rests)
+
+
+def instability(radius: float) -> str:
+    """What is wrong with a loop that is not stable."""
+    if radius == math.inf:
+        return "has no equilibrium with finite poles"
+    if radius < 1 + 1e-7:
+        return "has a pole on the unit circle, as when the policy cannot see or move an integrator"
+    return f"is unstable, with spectral radius {radius:.6g}"
 
 
 class Ending(enum.Enum):
@@ -68,12 +76,13 @@ class Outcome(NamedTuple):
     value: float = math.inf
     steps: int = 0
     plant: int = 0  # the one to blame
+    radius: float = 0.0  # of its loop, if that is not stable
 
     def reason(self, names: list[str]) -> str:
         plant = names[self.plant]
         return {
             Ending.SETTLED: f"the cost settles within {self.steps:,} steps",
-            Ending.UNSTABLE: f"the loop is not stable on {plant}",
+            Ending.UNSTABLE: f"the loop on {plant} {instability(self.radius)}",
             Ending.DIVERGED: f"a trajectory of {plant} diverges",
             Ending.RESTLESS: (
                 f"{plant} has not settled after {self.steps:,} steps: it is in a limit cycle, or "
@@ -82,7 +91,7 @@ class Outcome(NamedTuple):
             Ending.COSTLY_REST: (
                 f"{plant} comes to rest where the stage cost is not zero, so the total is infinite. "
                 "Give a `duration` or a `discount`, or set the cost's `goal` and `u_goal` to the "
-                "state and input that hold there"
+                "state and input that hold there, and aim the policy at them (`y0`, `u0`)"
             ),
             Ending.STRANDED: (
                 f"from some start {plant} comes to rest away from the goal, so the total is infinite. "
@@ -106,7 +115,9 @@ def settle(
     else:
         loops = loops_at(objective, theta, 4096)
         if not loops.stable.all():
-            return Outcome(Ending.UNSTABLE, plant=int(loops.radii.argmax()))
+            return Outcome(
+                Ending.UNSTABLE, plant=int(loops.radii.argmax()), radius=loops.radii.max()
+            )
         patience = loops.steps_to_scale(1e12)
     first = earlier = objective.rollouts(theta, steps, bound)
     if earlier.value == math.inf:

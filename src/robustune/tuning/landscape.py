@@ -25,7 +25,8 @@ class Point(NamedTuple):
 class Landscape:
     def __init__(self, objective: Objective, steps: int) -> None:
         self.objective, self.steps = objective, steps
-        self.low, self.high = objective.wiring.parameters.low, objective.wiring.parameters.high
+        self.low, self.high = objective.low, objective.high
+        self.is_smooth = all(batch.is_smooth for batch in objective.wiring.batches)
 
     def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
         """Infinite if θ is not acceptable, and perhaps if the value is above `bound`."""
@@ -42,6 +43,7 @@ class Landscape:
         if math.isfinite(value) and not np.isfinite(gradient).all():
             require_defined(self.objective, theta, steps, order=1)
         held = ((theta <= self.low) & (gradient > 0)) | ((theta >= self.high) & (gradient < 0))
+        held |= self.low == self.high
         return Point(theta, value, gradient, hessian[0] if hessian else None, steps, ~held)
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,19 @@ class OutOfIterations(Exception):
     """The budget ran out before the real cost was reached."""
 
 
+class Verdict(NamedTuple):
+    theta: np.ndarray
+    steps: int  # over which its cost is taken; 0 if that is infinite
+    converged: bool
+    status: str
+
+    @staticmethod
+    def on(found: Found, note: str = "") -> Verdict:
+        return Verdict(
+            found.point.theta, found.point.steps, found.stop.converged, found.stop.value + note
+        )
+
+
 class Run(contextlib.ExitStack):
     def __init__(
         self, method: type[Method], theta: np.ndarray, tolerance: float, budget: int, progress: bool
@@ -33,26 +46,29 @@ class Run(contextlib.ExitStack):
         self._quiet_until = time.monotonic() + _QUIET_SECONDS if progress else np.inf
         self._status: Any = None
 
+    @property
+    def is_spent(self) -> bool:
+        return len(self.history) >= self.budget
+
     def stage(self, objective: Objective, theta: np.ndarray, steps: int) -> np.ndarray:
         """Roughly minimise over a shorter horizon."""
-        return self.rough(Landscape(objective, steps), theta)
-
-    def rough(self, landscape: Landscape, theta: np.ndarray) -> np.ndarray:
-        if len(self.history) >= self.budget:
+        landscape = Landscape(objective, steps)
+        if self.is_spent:
             raise OutOfIterations
         sharp = self.method.sees_curvature
         tolerance, most = (1e-3, 12) if sharp else (1e-5, 60)
         return descend(self.method(landscape), theta, tolerance, self._record, most).point.theta
 
-    def finish(self, landscape: Landscape, theta: np.ndarray) -> Found:
-        """Minimise the real cost."""
+    def finish(self, landscape: Landscape, theta: np.ndarray, share: float = 1) -> Found:
+        """Minimise the real cost, within this share of the whole budget."""
+        last = len(self.history) + share * self.budget
 
         def record(point: Point) -> bool:
             if self.best is None or point.value <= self.best.value:
                 self.best = point
-            return self._record(point)
+            return self._record(point) and len(self.history) < last
 
-        if len(self.history) >= self.budget:
+        if self.is_spent:
             raise OutOfIterations
         return minimise(landscape, self.method, theta, self.tolerance, record)
 
@@ -61,7 +77,7 @@ class Run(contextlib.ExitStack):
         self.history.append(Iteration(point.value, point.steps))
         if time.monotonic() > self._quiet_until:
             self._report(point)
-        return len(self.history) < self.budget
+        return not self.is_spent
 
     def _report(self, point: Point) -> None:
         from rich.console import Console  # slow to import, and short runs show nothing

@@ -63,7 +63,7 @@ def minimise(
     if exact is not method:
         polished = descend(exact(landscape), found.point.theta, tolerance, go_on)
         found = found if polished.stop is Stop.UNDEFINED else polished
-    if found.stop is not Stop.STALLED:
+    if found.stop is not Stop.STALLED or landscape.is_smooth:
         return found
     metric = exact(landscape)
     here = landscape.point(found.point.theta, exact.order)
@@ -110,7 +110,9 @@ def descend(
                 Stop.MINIMUM if still or remaining <= tolerance * abs(here.value) else Stop.STALLED,
             )
         there = landscape.point(trial, method.order)
-        slight = here.value - there.value < min(1e-3 * remaining, 1e-8 * abs(here.value))
+        slight = not landscape.is_smooth and here.value - there.value < min(
+            1e-3 * remaining, 1e-8 * abs(here.value)
+        )
         here, taken, crawling = there, taken + 1, crawling + 1 if slight else 0
         allowed = go_on(here)
 
@@ -148,7 +150,7 @@ def _better(method: Method, here: Point) -> np.ndarray | None:
 
 def _polished(method: Method, here: Point) -> Point:
     """One last Newton step, which doubles the digits though the cost can barely tell."""
-    if not method.sees_curvature:
+    if not method.sees_curvature or not here.free.any():
         return here
     trial = method.landscape.clipped(here.theta + method.step())
     if method.landscape.value(trial) > here.value + 30 * ROUNDING * abs(here.value):

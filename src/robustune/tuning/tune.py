@@ -10,11 +10,12 @@ import numpy as np
 from robustune.describing import inputs
 from robustune.problem import Problem
 from robustune.problem.objective import Objective
-from robustune.problem.settling import Ending, Loops, loops_at, settle
-from robustune.tuning import methods, plans
-from robustune.tuning.plans import Verdict
+from robustune.problem.settling import Ending, Loops, instability, loops_at, settle
+from robustune.tuning import methods
+from robustune.tuning.finite import finite
+from robustune.tuning.infinite import infinite
 from robustune.tuning.result import Result
-from robustune.tuning.run import OutOfIterations, Run
+from robustune.tuning.run import OutOfIterations, Run, Verdict
 
 _METHODS: dict[str, type[methods.Method]] = {
     "newton": methods.Newton,
@@ -22,6 +23,7 @@ _METHODS: dict[str, type[methods.Method]] = {
     "newton-cg": methods.NewtonCG,
     "gradient-descent": methods.GradientDescent,
 }
+_UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 
 
 def tune(
@@ -89,7 +91,9 @@ def tune(
         cost=float(cost),
         converged=verdict.converged,
         stable=None if loops is None else bool(loops.stable.all()),
-        status=verdict.status + _on_stability(objective, loops, verdict, problem.steps),
+        status=verdict.status
+        + _UNBOUNDED * bool(cost < 0 and not verdict.converged)
+        + _on_stability(objective, loops, verdict, problem.steps),
         history=tuple(run.history),
         method=method,
         plant_costs=costs,
@@ -100,11 +104,7 @@ def tune(
 
 def _plan(run: Run, objective: Objective, theta: np.ndarray, steps: int | None) -> Verdict:
     try:
-        return (
-            plans.finite(run, objective, theta, steps)
-            if steps
-            else plans.infinite(run, objective, theta)
-        )
+        return finite(run, objective, theta, steps) if steps else infinite(run, objective, theta)
     except OutOfIterations:
         if steps is None:
             outcome = settle(objective, run.latest)
@@ -140,10 +140,10 @@ def _on_stability(
         return ""
     worst, others = int(loops.radii.argmax()), int((~loops.stable).sum()) - 1
     plants = objective.wiring.names[worst] + f" and {others} more" * bool(others)
-    if np.isinf(loops.radii[worst]):
-        return f"; but the loop has no equilibrium with finite poles on {plants}"
-    if not verdict.converged:
-        return f"; the loop is unstable on {plants}"
+    if not verdict.converged or not 1 + 1e-7 < loops.radii[worst] < math.inf:
+        return f"; but the loop on {plants} {instability(loops.radii[worst])}"
+    if verdict.steps > loops.steps_to_scale(1e6) and objective.discount == 1:
+        return f"; but the loop is unstable on {plants}. It may be a poor local minimum: try duration=None"
     cause = (
         "the discount hides it"
         if objective.discount < 1

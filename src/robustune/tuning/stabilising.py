@@ -1,0 +1,80 @@
+"""Finding any policy under which the cost settles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from robustune.costs import Quadratic
+from robustune.problem.objective import Objective
+from robustune.problem.settling import MOST_STEPS, Ending, Outcome, loops_at, settle
+from robustune.tuning.continuation import lengthening
+from robustune.tuning.run import Run
+
+_LONGEST_STAGE = 2**20
+
+
+def aids(objective: Objective, theta: np.ndarray) -> Iterator[Objective]:
+    """Costs whose minimum may be stable: the user's own; from other starts; and on every state."""
+    yield objective
+    yield near_the_equilibrium(objective, theta)
+    centre = _centre(objective, theta)
+    if all(
+        batch.example.model.core.nominal_size == len(centre) for batch in objective.wiring.batches
+    ):
+        wiring = objective.wiring.with_cost(Quadratic(1, goal=centre))
+        yield near_the_equilibrium(
+            Objective(wiring, objective.starts, objective.weights, 1.0), theta
+        )
+
+
+def _centre(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    """The first plant's equilibrium, as a start."""
+    size, centre = objective.starts.shape[1], loops_at(objective, theta, 64).rests[0].x[0]
+    return centre if len(centre) == size and np.isfinite(centre).all() else np.zeros(size)
+
+
+def near_the_equilibrium(objective: Objective, theta: np.ndarray) -> Objective:
+    """From starts along each state alone, so close that the loop is all but linear."""
+    centre = _centre(objective, theta)
+    reach = 0.01 * (abs(objective.starts - centre).max() or 1.0)
+    weights = np.ones((len(objective.weights), len(centre)))
+    return objective.but(centre + reach * np.eye(len(centre)), weights)
+
+
+def probing(objective: Objective, theta: np.ndarray, share: float) -> Objective:
+    """With one more start along each state, a little way from the equilibrium."""
+    size, centre = objective.starts.shape[1], _centre(objective, theta)
+    reach = 0.1 * (abs(objective.starts - centre).max() or 1.0)
+    starts = np.vstack([objective.starts, centre + reach * np.eye(size)])
+    added = np.full((len(objective.weights), size), share * objective.weights.max())
+    return objective.but(starts, np.hstack([objective.weights, added]))
+
+
+def until_settled(
+    run: Run, objective: Objective, theta: np.ndarray, limit: int = _LONGEST_STAGE
+) -> np.ndarray:
+    """Lengthen the horizon until the cost settles, or until it is plain that it will not."""
+    earlier: Outcome | None = None
+    unchanged = 0
+    for found, steps in lengthening(objective, theta, limit, run.stage):
+        unchanged = unchanged + 1 if np.allclose(found, theta, rtol=1e-3, atol=0) else 0
+        theta, outcome = found, settle(objective, found, span=(0, min(32 * steps, MOST_STEPS)))
+        if outcome.ending is Ending.SETTLED or (unchanged >= 3 and steps >= 4096):
+            break
+        if (
+            earlier
+            and earlier.ending is outcome.ending in (Ending.COSTLY_REST, Ending.STRANDED)
+            and steps >= outcome.steps
+        ):
+            break
+        if objective.discount == 1:
+            loops = loops_at(objective, theta, steps)
+            if (
+                steps > max(loops.steps_to_scale(1e40), 256 * (loops.radii.max() < 1) + 32)
+                and np.isfinite(loops.radii).all()
+            ):
+                break
+        earlier = outcome
+    return theta
