@@ -2,13 +2,27 @@
 
 import jax
 
-from robustune import costs, policies
-from robustune.analysis import simulate, stability
+from robustune import analysis, costs, linear, policies
+from robustune.analysis import margins, simulate, stability
+from robustune.linear import lqr
 from robustune.plants import Plant
-from robustune.problem import Problem
+from robustune.problem import Noise, Problem
 from robustune.tuning import tune
 
-__all__ = ["Plant", "Problem", "costs", "policies", "simulate", "stability", "tune"]
+__all__ = [
+    "Noise",
+    "Plant",
+    "Problem",
+    "analysis",
+    "costs",
+    "linear",
+    "lqr",
+    "margins",
+    "policies",
+    "simulate",
+    "stability",
+    "tune",
+]
 
 # On import, or a user's own jnp.array constants would be rounded before they reach us.
 jax.config.update("jax_enable_x64", True)

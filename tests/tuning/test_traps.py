@@ -168,7 +168,7 @@ def test_an_optimum_that_is_unstable_says_so(options, cause):
     result = rt.tune(scalar(1.5, cost=rt.costs.Quadratic(1, 100), **options))
     assert result.converged
     assert result.stable is False
-    assert "unstable on plants[0]" in result.status
+    assert "plants[0] is unstable" in result.status
     assert cause in result.status
 
 
@@ -263,7 +263,7 @@ def test_a_network_balances_pendulums():
     }
     linear = rt.tune(rt.Problem(policy=rt.policies.Linear([0, 0]), **shared))
     result = rt.tune(
-        rt.Problem(policy=rt.policies.Network((2, 32, 1)), **shared), max_iterations=1500
+        rt.Problem(policy=rt.policies.Network((2, 33, 1)), **shared), max_iterations=1500
     )
     assert result.method == "quasi-newton"
     assert result.stable

@@ -1,6 +1,20 @@
 """Evidence about one plant under one policy."""
 
+from robustune.analysis.frequency import FrequencyResponse, frequency_response
+from robustune.analysis.margins import Margins, margins
 from robustune.analysis.simulation import Simulation, simulate
 from robustune.analysis.stability import Stability, stability
+from robustune.analysis.step import StepMetrics, step_metrics
 
-__all__ = ["Simulation", "Stability", "simulate", "stability"]
+__all__ = [
+    "FrequencyResponse",
+    "Margins",
+    "Simulation",
+    "Stability",
+    "StepMetrics",
+    "frequency_response",
+    "margins",
+    "simulate",
+    "stability",
+    "step_metrics",
+]

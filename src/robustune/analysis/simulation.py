@@ -42,6 +42,7 @@ def simulate(
     require_sampled({"plant": plant})
     x0 = nominal_state(start, "start")
     wiring = Wiring({"plant": plant}, policy, len(x0), backend)
+    wiring.require_startable(x0, "start")
     steps = inputs.steps(duration, plant.dt)
     wiring.require_steps(steps)
     [batch] = wiring.batches

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from robustune.analysis.simulation import nominal_state
 from robustune.plants import Plant
 from robustune.policies import Policy
-from robustune.problem.equilibria import equilibria
+from robustune.problem.equilibria import Equilibria, equilibria
 from robustune.problem.wiring import Wiring
 
 
@@ -39,6 +39,16 @@ def stability(
     The search begins at the nominal state `at`. Without it, it begins where a linear policy aims,
     at `y = y0`, and at zero for any other policy.
     """
+    _, rest = resting_loop(plant, policy, at, backend)
+    poles = rest.poles[0]
+    order = np.argsort(-(abs(poles) if plant.dt else poles.real), kind="stable")
+    radius = float(rest.growth[0]) if plant.dt else None
+    return Stability(bool(rest.stable[0]), poles[order], rest.x[0], radius)
+
+
+def resting_loop(
+    plant: Plant, policy: Policy, at: ArrayLike | None, backend: str
+) -> tuple[Wiring, Equilibria]:
     near = None if at is None else nominal_state(at, "at")
     wiring = Wiring({"plant": plant}, policy, None if near is None else len(near), backend)
     if wiring.law.time_indexed or wiring.time_varying:
@@ -54,12 +64,9 @@ def stability(
             f"The loop has no equilibrium near {near if at is not None else 'where the policy aims'}. "
             "Give a nearer state as `at`, and check that the input needed is within its limits."
         )
-    poles = rest.poles[0]
-    if np.isnan(poles).any():
+    if np.isnan(rest.poles).any():
         raise ValueError(
             f"The loop has no finite derivative at its equilibrium {rest.x[0]}, so it has no poles. "
             "Look for a root or a norm of zero in the plant or the policy."
         )
-    order = np.argsort(-(abs(poles) if plant.dt else poles.real), kind="stable")
-    radius = float(rest.growth[0]) if plant.dt else None
-    return Stability(bool(rest.stable[0]), poles[order], rest.x[0], radius)
+    return wiring, rest

@@ -78,6 +78,18 @@ def _is_huge(angle: Node) -> Node:
 
 
 def exp(x: Node) -> Node:
+    def far(near: Node, x: Node) -> tuple[Node, Node]:
+        return select(abs(x) > 700.0, _far_exp(x), near), x
+
+    if ("exp", x) not in x.graph.memo:
+        k, r = _reduce(x, 1 / math.log(2), _LN2)
+        scale = _power_of_two(k)
+        near = scale + (scale * r) * _evaluate(r, [1.0, *_series(_exp_term, -0.35, 0.35, 10)])
+        x.graph.memo["exp", x] = when(abs(x) > 700.0, [near, x], far)[0]
+    return x.graph.memo["exp", x]
+
+
+def _far_exp(x: Node) -> Node:
     k, r = _reduce(minimum(maximum(x, -709.0), 710.0), 1 / math.log(2), _LN2)
     # 2^k itself overflows just before exp does, so a factor 2 moves to the series' side.
     high = x > 1.0

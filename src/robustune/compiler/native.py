@@ -86,12 +86,17 @@ def _input(graph: Graph, number: int, leaf: Leaf) -> Tensor:
 
 
 def _lanes(graph: Graph, schedule: Schedule, count: int, target: machine.Target) -> int:
-    """Several registers' worth when a step is short, since then each operation waits on the last."""
-    loops = [node for node in schedule.live if node.op == "loop"]
-    longest = max((len(schedule.inside(loop)) for loop in loops), default=0)
-    registers = 4 if longest < 150 else 2 if longest < 40 * target.registers else 1
-    registers = 1 if graph.has_tiles else registers
-    return min(target.width * registers, 1 << (count - 1).bit_length())
+    """More vectors in a block hide the wait between dependent operations, but crowd the registers."""
+    loops = [node for node in schedule.live if node.op == "loop" and node.attr.trips != 1]
+    bodies = [(schedule.work(schedule.inside(loop)), schedule.depth(loop)) for loop in loops]
+
+    def cycles(vectors: int) -> float:
+        crowding = 1 + 4 / target.registers * math.log2(vectors)
+        step = sum(max(4 * depth, 0.5 * work * vectors * crowding) for work, depth in bodies)
+        return step * -(-count // (vectors * target.width))
+
+    vectors = 1 if graph.has_tiles else min((1, 2, 4), key=cycles)
+    return min(target.width * vectors, 1 << (count - 1).bit_length())
 
 
 class NativeCall(Call):

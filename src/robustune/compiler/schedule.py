@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from robustune.compiler.graph import Node
 from robustune.compiler.loops import Body
 
+_LATENCIES = {"div": 4, "sqrt": 5, "result": 0, "neg": 0, "any": 0, "bits": 0, "from_bits": 0}
+
 
 class Schedule:
     def __init__(self, roots: Sequence[Node]) -> None:
@@ -53,12 +55,25 @@ class Schedule:
         return self._reads[node]
 
     def work(self, nodes: Iterable[Node]) -> int:
-        """The operations that run, counting one pass of each loop whose length is not known."""
+        """The operations that usually run, counting one pass of each loop whose length is not known."""
         return sum(
-            (node.attr.trips or 1) * self.work(self.inside(node)) if node.op == "loop" else 1
+            _passes(node) * self.work(self.inside(node)) if node.op == "loop" else 1
             for node in nodes
-            if node.op != "const"
+            if node.op not in ("const", "result", "neg")
         )
+
+    def depth(self, loop: Node) -> int:
+        """The longest chain of operations from one pass to the next, in multiplications."""
+        depths = dict.fromkeys(loop.attr.params, 0)
+        for node in self.inside(loop):
+            waits = [depths[operand] for operand in self.reads(node) if operand in depths]
+            if waits and node.op == "loop":
+                depths[node] = max(waits) + _passes(node) * self.depth(node)
+            elif waits and not (
+                node.op == "load" and node.args[0].size == 0
+            ):  # a tape is read ahead
+                depths[node] = max(waits) + _LATENCIES.get(node.op, 1)
+        return max(depths.values())
 
     def _mark_live(self) -> None:
         stack = list(self.roots)
@@ -133,3 +148,8 @@ class Schedule:
             else:
                 order[stack.pop()] = None
         return list(order)
+
+
+def _passes(loop: Node) -> int:
+    """A loop of one pass is a branch that is rarely taken."""
+    return {None: 1, 1: 0}.get(loop.attr.trips, loop.attr.trips)

@@ -1,6 +1,6 @@
 """What is to be made small."""
 
 from robustune.costs.cost import Cost, Function, Step
-from robustune.costs.quadratic import Quadratic
+from robustune.costs.quadratic import Quadratic, Tracking
 
-__all__ = ["Cost", "Function", "Quadratic", "Step"]
+__all__ = ["Cost", "Function", "Quadratic", "Step", "Tracking"]

@@ -42,6 +42,15 @@ class End(NamedTuple):
     params: Any
 
 
+class Weights(NamedTuple):
+    """Of a cost that is x'Qx + u'Ru + 2x'Nu + y' on_y y."""
+
+    Q: np.ndarray
+    R: np.ndarray
+    N: np.ndarray
+    on_y: np.ndarray
+
+
 @dataclass(frozen=True)
 class Terms:
     """A cost as the closed loop runs it: pytrees, each a function of `s`, to be added."""
@@ -49,6 +58,8 @@ class Terms:
     parts: tuple[Any, ...]
     never_negative: bool = False
     goal: np.ndarray | None = None  # the state that it draws towards
+    reads_state: Any = False
+    weights: Weights | None = None
 
 
 class Cost:
@@ -78,7 +89,8 @@ class Scaled(Cost):
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         terms = self.cost.terms(s, name, plant)
         parts = tuple(_ScaledPart(np.float64(self.factor), part) for part in terms.parts)
-        return replace(terms, parts=parts)
+        weights = terms.weights and Weights(*(self.factor * M for M in terms.weights))
+        return replace(terms, parts=parts, weights=weights)
 
     def __repr__(self) -> str:
         return f"{self.factor:g} * ({self.cost!r})"
@@ -101,7 +113,11 @@ class Sum(Cost):
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         a, b = self.first.terms(s, name, plant), self.second.terms(s, name, plant)
         goal = b.goal if a.goal is None else a.goal
-        return Terms(a.parts + b.parts, a.never_negative and b.never_negative, goal)
+        weights = a.weights and b.weights and Weights(*map(np.add, a.weights, b.weights))
+        never_negative = a.never_negative and b.never_negative
+        return Terms(
+            a.parts + b.parts, never_negative, goal, a.reads_state or b.reads_state, weights
+        )
 
     def __repr__(self) -> str:
         return f"{self.first!r} + {self.second!r}"
@@ -125,7 +141,10 @@ class Function(Cost):
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         args = {"s": s} if self.params is None else {"s": s, "params": self.params}
         traced = snapshot(self.fn, f"{name} (on {plant})", args, (), "one number: sum its terms")
-        return Terms((_Traced(traced, self.params),))
+        reads_state = any(
+            traced.reads(i) for i, field in enumerate(s._fields) if field.startswith("x")
+        )
+        return Terms((_Traced(traced, self.params),), reads_state=reads_state)
 
 
 @pytree

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from robustune.costs.cost import Cost, End, Step, Terms
+from robustune.costs.cost import Cost, End, Step, Terms, Weights
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import Sparse, pytree
@@ -32,44 +32,68 @@ class Quadratic(Cost):
     goal: Any = None
     u_goal: Any = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self: Any) -> None:
         for name, value in vars(self).items():
             if value is not None or name == "Q":
                 object.__setattr__(self, name, inputs.array(value, name))
 
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         nx = s.x.shape[0]
-        states = f"{plant} has {counted(nx, 'nominal state')}"
-        Q = _square(self.Q, f"{name}.Q", nx, states)
+        Q = inputs.square(self.Q, f"{name}.Q", nx, f"{plant} has {counted(nx, 'nominal state')}")
         goal = inputs.vector(0 if self.goal is None else self.goal, f"{name}.goal", nx, "state")
         aim = None if self.goal is None else goal
+        R = _input_weight(self.R, s, name, plant)
         if isinstance(s, End):
-            if any(part is not None and part.any() for part in (self.R, self.N)):
-                raise ValueError(
-                    f"{name} has R or N, but no input follows the last state. Give Q alone."
-                )
-            return Terms((_Form(Sparse(Q), Sparse(goal)),), _is_semidefinite(Q), aim)
-        nu = s.u.shape[0]
-        R = _square(
-            np.array(0.0) if self.R is None else self.R,
-            f"{name}.R",
-            nu,
-            f"{plant} has {counted(nu, 'input')}",
-        )
-        N = np.zeros((nx, nu)) if self.N is None else self.N
-        if N.shape != (nx, nu) and not (N.ndim < 2 and N.size == nx * nu and 1 in (nx, nu)):
-            raise ValueError(
-                f"{name}.N has shape {N.shape}, but {states} and {counted(nu, 'input')}, so it needs "
-                f"shape {(nx, nu)}."
-            )
-        N = N.reshape(nx, nu)
+            _input_weight(self.N, s, name, plant)
+            return Terms((_Form(Sparse(Q), Sparse(goal)),), inputs.is_semidefinite(Q), aim, Q.any())
+        N = inputs.cross_term(self.N, f"{name}.N", nx, len(R))
         u_goal = inputs.vector(
-            0 if self.u_goal is None else self.u_goal, f"{name}.u_goal", nu, "input"
+            0 if self.u_goal is None else self.u_goal, f"{name}.u_goal", len(R), "input"
         )
         form = _Form(
             Sparse(Q), Sparse(goal), Sparse(R), Sparse(u_goal), Sparse(2 * N) if N.any() else None
         )
-        return Terms((form,), _is_semidefinite(np.block([[Q, N], [N.T, R]])), aim)
+        weights = None if goal.any() or u_goal.any() else Weights(Q, R, N, np.zeros(s.y.shape * 2))
+        joint = np.block([[Q, N], [N.T, R]])
+        return Terms((form,), inputs.is_semidefinite(joint), aim, joint[:nx].any(), weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Tracking(Cost):
+    """`e'Qe + u'Ru` for the error `e = y - r`. Weights are given as for `Quadratic`."""
+
+    Q: Any
+    R: Any = None
+
+    __post_init__ = Quadratic.__post_init__
+
+    def terms(self, s: Step | End, name: str, plant: str) -> Terms:
+        nx, ny = s.x.shape[0], s.y.shape[0]
+        Q = inputs.square(self.Q, f"{name}.Q", ny, f"{plant} has {counted(ny, 'output')}")
+        R = _input_weight(self.R, s, name, plant)
+        form = _ErrorForm(Sparse(Q), Sparse(R) if R.any() else None)
+        never_negative = inputs.is_semidefinite(Q) and (not R.any() or inputs.is_semidefinite(R))
+        weights = Weights(np.zeros((nx, nx)), R, np.zeros((nx, len(R))), Q)
+        return Terms((form,), never_negative, None, False, weights)
+
+
+def _input_weight(R: np.ndarray | None, s: Step | End, name: str, plant: str) -> np.ndarray:
+    if isinstance(s, Step):
+        nu = s.u.shape[0]
+        given = np.zeros(()) if R is None else R
+        return inputs.square(given, f"{name}.R", nu, f"{plant} has {counted(nu, 'input')}")
+    if R is not None and R.any():
+        raise ValueError(f"{name} has R or N, but no input follows the last state. Give Q alone.")
+    return np.zeros((0, 0))
+
+
+@pytree
+class _ErrorForm:
+    Q: Any
+    R: Any
+
+    def __call__(self, s: Any) -> Array:
+        return _form(self.Q, s.y - s.r) + (0.0 if self.R is None else _form(self.R, s.u))
 
 
 @pytree
@@ -101,19 +125,3 @@ def _form_derivative(values: Any, changes: Any) -> tuple[Array, Any]:
     Sx = S @ x
     change = 0.0 if isinstance(dx, SymbolicZero) else 2 * (Sx @ dx)
     return x @ Sx, change if isinstance(dS, SymbolicZero) else change + x @ (dS @ x)
-
-
-def _square(weight: np.ndarray, name: str, size: int, reason: str) -> np.ndarray:
-    if weight.shape in ((), (size,)):
-        return weight * np.eye(size)
-    if weight.shape != (size, size):
-        raise ValueError(
-            f"{name} has shape {weight.shape}, but {reason}, so it needs shape {(size, size)}, a "
-            f"list of {size} for a diagonal, or one number."
-        )
-    return (weight + weight.T) / 2
-
-
-def _is_semidefinite(symmetric: np.ndarray) -> bool:
-    eigenvalues = np.linalg.eigvalsh(symmetric)
-    return bool(eigenvalues[0] >= -1e-14 * eigenvalues[-1])

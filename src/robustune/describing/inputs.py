@@ -23,7 +23,7 @@ def require_64_bits() -> None:
 def array(value: Any, name: str, *, infinite: bool = False) -> np.ndarray:
     """A copy of the value. It must be finite, unless it may be `infinite`."""
     try:
-        given = np.asarray(value)
+        given = np.asarray(value.toarray() if hasattr(value, "toarray") else value)  # if sparse
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths: {_brief(value)}.") from None
     if given.dtype.kind not in "fiub":
@@ -55,6 +55,7 @@ def number(value: Any, name: str, *, positive: bool = False) -> float:
 
 
 def count(value: Any, name: str, least: int) -> int:
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     whole = isinstance(value, numbers.Real) and math.isfinite(value) and value % 1 == 0
     if not whole or value < least:
         raise ValueError(f"{name} is {value!r}; it must be a whole number from {least} up.")
@@ -67,6 +68,48 @@ def vector(value: Any, name: str, size: int, of: str, *, infinite: bool = False)
     if given.ndim and (given.size != size or max(given.shape) != size):
         raise ValueError(f"{name} has shape {given.shape}, but it needs {size}: one for each {of}.")
     return np.broadcast_to(given.reshape(-1), size)
+
+
+def dynamics(A: Any, B: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A square A, and a B with as many rows. A flat B is a column, or a row if there is one state."""
+    A, B = np.atleast_2d(array(A, "A")), array(B, "B")
+    nx = len(A)
+    if A.shape != (nx, nx) or not A.size:
+        raise ValueError(f"A has shape {A.shape}, but it must be square.")
+    B = B.reshape(nx, -1) if B.ndim < 2 and B.size and (B.size == nx or nx == 1) else B
+    if B.ndim != 2 or len(B) != nx or not B.size:
+        raise ValueError(
+            f"B has shape {B.shape}, but it needs {counted(nx, 'row')}, as A has, and a column for "
+            f"each input.{' Try its transpose.' * (B.shape[1:] == (nx,))}"
+        )
+    return A, B
+
+
+def square(weight: np.ndarray, name: str, size: int, reason: str) -> np.ndarray:
+    """The symmetric part of a matrix; or a diagonal, from a list or one number."""
+    if weight.shape == (size, size):
+        return (weight + weight.T) / 2
+    if weight.shape in ((), (1, 1), (size,)):
+        return weight * np.eye(size)
+    raise ValueError(
+        f"{name} has shape {weight.shape}, but {reason}, so it needs shape {(size, size)}, a "
+        f"list of {size} for a diagonal, or one number."
+    )
+
+
+def cross_term(value: Any, name: str, nx: int, nu: int) -> np.ndarray:
+    N = np.zeros((nx, nu)) if value is None else array(value, name)
+    if N.shape != (nx, nu) and not (N.ndim < 2 and N.size == nx * nu and 1 in (nx, nu)):
+        raise ValueError(
+            f"{name} has shape {N.shape}, but with {counted(nx, 'state')} and "
+            f"{counted(nu, 'input')} it needs shape {(nx, nu)}."
+        )
+    return N.reshape(nx, nu)
+
+
+def is_semidefinite(symmetric: np.ndarray) -> bool:
+    eigenvalues = np.linalg.eigvalsh(symmetric)
+    return bool(eigenvalues[0] >= -1e-13 * eigenvalues[-1])
 
 
 def limits(value: Any, name: str) -> tuple[Any, Any]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from robustune.describing.leaves import Length, pytree
-from robustune.plants.models import Model, RungeKutta, State, Wrapper
+from robustune.plants.models import Matrices, Model, RungeKutta, State, Wrapper
 
 
 @pytree
@@ -59,6 +60,9 @@ class Delayed(Wrapper):
         ring = lax.dynamic_update_index_in_dim(ring, u, newest, 0, allow_negative_indices=False)
         return self.inner.step(k, t, z[0], applied, w), ring
 
+    def matrices(self) -> Matrices:
+        return self.inner.matrices().behind(np.roll(np.eye(self.added + 1), 1, axis=1))
+
     def realigned(self, z: State) -> State:
         return self.inner.realigned(z[0]), jnp.roll(z[1], -1, axis=0)
 
@@ -74,6 +78,9 @@ class Filtered(Wrapper):
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
         rows = self.transition @ jnp.concatenate([z[1], u[None]])
         return self.inner.step(k, t, z[0], rows[2], w), rows[:2]
+
+    def matrices(self) -> Matrices:
+        return self.inner.matrices().behind(self.transition)
 
 
 @pytree

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,36 @@ from robustune.describing.leaves import Sparse, pytree, static
 from robustune.describing.snapshot import shaped, snapshot
 
 State = Any  # a pytree of arrays
+
+
+class Matrices(NamedTuple):
+    """z' = A z + B u + G w, y = C z + H w and x = nominal z."""
+
+    A: np.ndarray
+    B: np.ndarray
+    C: np.ndarray
+    G: np.ndarray
+    H: np.ndarray
+    nominal: np.ndarray
+
+    def behind(self, actuator: np.ndarray) -> Matrices:
+        """Each input first passes through a system [[A, B], [C, D]] of one input and output."""
+        n, added = len(self.A), len(actuator) - 1
+        A, B, C, D = (
+            np.kron(M, np.eye(self.B.shape[1]))
+            for rows in np.vsplit(actuator, [added])
+            for M in np.hsplit(rows, [added])
+        )
+        wider, taller = ((0, 0), (0, len(A))), ((0, len(A)), (0, 0))
+        joined = np.block([[self.A, self.B @ C], [np.zeros((len(A), n)), A]])
+        return Matrices(
+            joined,
+            np.vstack([self.B @ D, B]),
+            np.pad(self.C, wider),
+            np.pad(self.G, taller),
+            self.H,
+            np.pad(self.nominal, wider),
+        )
 
 
 class Model:
@@ -38,6 +68,10 @@ class Model:
         """The state after step 0, arranged as step 0 expects it."""
         return z
 
+    def matrices(self) -> Matrices:
+        """Of a linear model, over all its states."""
+        raise NotImplementedError
+
     def near_rest(self, unsaturated: Array) -> Model:
         """With the same equilibria and poles but no rate limits; and no saturation if so asked."""
         return self
@@ -54,6 +88,13 @@ class Model:
     @property
     def state_count(self) -> int:
         return self.core.nx
+
+    def require_meaningful_state(self, name: str, use: str, used: Any) -> None:
+        if used and getattr(self.core, "opaque", False):
+            raise ValueError(
+                f"{use} the state of {name}, but a transfer function's state has no meaning. Use "
+                "costs.Tracking on its output and start from zero, or give the plant in state space."
+            )
 
 
 @pytree
@@ -150,6 +191,7 @@ class LinearEquations(Model):
     nx: int = static()
     ny: int = static()
     nominal_size: int = static()
+    opaque: bool = static(default=False)  # from a transfer function, so its state means nothing
 
     reads_time = False
 
@@ -164,11 +206,19 @@ class LinearEquations(Model):
         return z if self.nx == self.nominal_size else z[: self.nominal_size]
 
     def lift(self, start: Array) -> Array:
+        if self.opaque:
+            return jnp.zeros(self.nx)
         hidden = self.nx - self.nominal_size
         return jnp.concatenate([start, np.zeros(hidden)]) if hidden else start
 
     def traced(self, name: str, start_size: int | None) -> None:
-        _require_start(name, start_size, self.nominal_size)
+        _require_start(name, None if self.opaque else start_size, self.nominal_size)
+
+    def matrices(self) -> Matrices:
+        nominal, (B, G) = np.eye(self.nominal_size, self.nx), np.hsplit(self.B.value, [self.nu])
+        C = nominal if self.C is None else self.C.value @ nominal
+        H = np.zeros((self.ny, self.nw)) if self.D is None else self.D.value
+        return Matrices(self.A.value, B, C, G, H, nominal)
 
     def with_matrices(self, A: np.ndarray, B: np.ndarray) -> LinearEquations:
         return dataclasses.replace(self, A=Sparse(A), B=Sparse(B), nx=len(A))

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import Sparse
-from robustune.plants import sampling
+from robustune.plants import foreign, sampling
 from robustune.plants.models import Equations, Functions, LinearEquations, Model
 
 MOST_DELAY_STEPS = 10_000
@@ -97,6 +97,21 @@ class Plant:
         return Plant._of(_Recipe(_linear(A, B, C, D, inputs.count(nw, "nw", 0)), not dt, dt))
 
     @staticmethod
+    def from_system(system: Any, *, dt: float | None = None, nw: int = 0) -> Plant:
+        """From python-control or `scipy.signal`, in its own time base; `dt` serves if it has none.
+
+        The last `nw` inputs are disturbances. A transfer function has no meaningful state, so costs
+        on the state and starts other than zero are refused for it.
+        """
+        dt = _sample_time(foreign.time_base(system, dt))
+        if hasattr(system, "A"):
+            return Plant.linear(system.A, system.B, system.C, system.D, dt=dt, nw=nw)
+        if hasattr(system, "updfcn"):
+            return Plant(**foreign.equations(system, nw), dt=dt, nw=nw)
+        plant = Plant.linear(*foreign.realised(system), dt=dt, nw=nw)
+        return plant._but(equations=dataclasses.replace(plant._recipe.equations, opaque=True))  # type: ignore[call-arg]
+
+    @staticmethod
     def _of(recipe: _Recipe) -> Plant:
         plant = object.__new__(Plant)
         object.__setattr__(plant, "_recipe", recipe)
@@ -117,7 +132,8 @@ class Plant:
     @property
     def nx(self) -> int:
         """The number of states, with those that variants have added."""
-        return self.model.state_count if self.dt else self._recipe.equations.nx
+        built = self.dt or self.is_linear
+        return self.split_delay()[0].model.state_count if built else self._recipe.equations.nx
 
     @property
     def nu(self) -> int:
@@ -190,6 +206,14 @@ class Plant:
             raise ValueError(f"rate is {rates}, but it must be above 0: it limits both directions.")
         return self._with(sampling.RateLimit(rates))
 
+    def split_delay(self) -> tuple[Plant, float]:
+        """A continuous plant without its delay, and the delay. A discrete one keeps its own, as states."""
+        delays = [v for v in self._recipe.variants if isinstance(v, sampling.Delay) and not self.dt]
+        others = tuple(v for v in self._recipe.variants if not isinstance(v, sampling.Delay))
+        return self._but(variants=others) if delays else self, sum(
+            delay.seconds for delay in delays
+        )
+
     def _with(self, variant: sampling.Variant) -> Plant:
         return self._but(variants=(*self._recipe.variants, variant))
 
@@ -250,22 +274,18 @@ def _check_delay(seconds: float, recipe: _Recipe) -> None:
 
 
 def _linear(A: Any, B: Any, C: Any, D: Any, nw: int) -> LinearEquations:
-    A, B = np.atleast_2d(inputs.array(A, "A")), inputs.array(B, "B")
+    A, B = inputs.dynamics(A, B)
     nx = len(A)
-    if A.shape != (nx, nx) or not A.size:
-        raise ValueError(f"A has shape {A.shape}, but it must be square.")
-    B = B.reshape(nx, -1) if B.ndim < 2 and B.size and (B.size == nx or nx == 1) else B
-    if B.ndim != 2 or len(B) != nx or B.shape[1] <= nw:
+    if B.shape[1] <= nw:
         raise ValueError(
-            f"B has shape {B.shape}, but it needs {counted(nx, 'row')}, as A has, and a column for "
-            f"each input and each of the {nw} disturbances.{_transpose_hint(B.shape[::-1], nx)}"
+            f"B has shape {B.shape}, but it needs a column for an input as well as nw={nw}."
         )
     if C is not None:
         C = np.atleast_2d(inputs.array(C, "C"))
         if C.shape[1:] != (nx,) or not C.size:
             raise ValueError(
                 f"C has shape {C.shape}, but it needs a row for each output and "
-                f"{counted(nx, 'column')}, as A has.{_transpose_hint(C.shape, nx)}"
+                f"{counted(nx, 'column')}, as A has.{' Try its transpose.' * (len(C) == nx)}"
             )
     nu, ny = B.shape[1] - nw, nx if C is None else len(C)
     D = np.atleast_2d(inputs.array(0 if D is None else D, "D"))
@@ -278,7 +298,3 @@ def _linear(A: Any, B: Any, C: Any, D: Any, nw: int) -> LinearEquations:
         )
     output = None if C is None else Sparse(C), Sparse(D[:, nu:]) if D.any() else None
     return LinearEquations(Sparse(A), Sparse(B), *output, nu, nw, nx, ny, nominal_size=nx)
-
-
-def _transpose_hint(shape: tuple[int, ...], nx: int) -> str:
-    return " Try its transpose." if len(shape) == 2 and shape[0] == nx != shape[1] else ""

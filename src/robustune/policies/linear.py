@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from robustune.algebra.systems import System
 from robustune.describing import inputs
 from robustune.policies.policy import Law, Policy, Ports, shown
 
@@ -16,7 +18,7 @@ class Linear(Policy):
     """`u = u0 - K (y - y0 - r)`. Only `K` is tuned, unless `u0` or `y0` is freed.
 
     `K` has a row for each input and a column for each output. With shape `(steps, nu, ny)` it is
-    one gain for each step.
+    one gain for each step, and then `u0` and `y0` may have a row for each step too.
     """
 
     def __init__(self, K: ArrayLike, *, u0: ArrayLike = 0, y0: ArrayLike = 0) -> None:
@@ -46,19 +48,30 @@ class Linear(Policy):
                 f"policy.K has shape {self.K.shape}, but {plant} has {ports}, so u = -K y needs "
                 f"shape {needed}.{' Try its transpose.' * (shape == needed[::-1])}"
             )
-        u0 = inputs.vector(self.u0, "policy.u0", ports.nu, "input")
-        y0 = inputs.vector(self.y0, "policy.y0", ports.ny, "output")
-        return self._but(_params={"K": self.K, "u0": u0, "y0": y0})
+        offsets = {}
+        for name, size, of in (("u0", ports.nu, "input"), ("y0", ports.ny, "output")):
+            given = self._params[name]
+            each_step = self.K.ndim == 3 and given.shape == (len(self.K), size)
+            offsets[name] = given if each_step else inputs.vector(given, f"policy.{name}", size, of)
+        return self._but(_params={"K": self.K, **offsets})
 
     def _law(self, ports: Ports) -> Law:
-        varying = self.K.ndim == 3
-
         def act(params: Any, k: Array, t: Array, memory: Any, y: Array, r: Array) -> Any:
-            K = params["K"][k] if varying else params["K"]
-            return params["u0"] + -(K @ (y - params["y0"] - r)), memory
+            K, u0, y0 = (
+                jnp.asarray(params[name])[k] if params[name].ndim > rank else params[name]
+                for name, rank in (("K", 2), ("u0", 1), ("y0", 1))
+            )
+            return u0 + -(K @ (y - y0 - r)), memory
 
-        steps = len(self.K) if varying else None
-        return Law(act, time_indexed=varying, steps=steps, aims_at=lambda params: params["y0"])
+        if self.K.ndim == 3:
+            return Law(act, time_indexed=True, steps=len(self.K))
+        gain = None if self.u0.any() or self.y0.any() else lambda params: params["K"]
+        return Law(act, aims_at=lambda params: params["y0"], gain=gain)
+
+    def _system(self) -> tuple[np.ndarray, ...]:
+        if self.K.ndim == 3:
+            raise TypeError("The gain varies with time, so it is not one linear system.")
+        return System.gain(self.K)
 
     def __repr__(self) -> str:
         offsets = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -72,6 +72,16 @@ class Parameters:
         ):
             leaf[free] = theta[a:b]
         return jax.tree.unflatten(self._tree, [array(leaf, "theta") for leaf in leaves])
+
+    def gain_entries(self, gain: Callable[[Any], np.ndarray]) -> tuple[np.ndarray, ...] | None:
+        """The gain's fixed part, and the row, column and sign of each entry of θ; None if one has none."""
+        fixed = gain(self.params_at(np.zeros(len(self.theta))))
+        numbered = gain(self.params_at(np.arange(1.0, len(self.theta) + 1))) - fixed
+        rows, columns = numbered.nonzero()
+        if len(rows) < len(self.theta):
+            return None
+        order = abs(numbered[rows, columns]).argsort()
+        return fixed, rows[order], columns[order], np.sign(numbered[rows, columns])[order]
 
     def policy_at(self, theta: np.ndarray, ports: Ports) -> Policy:
         return self.policy._but(_params=self.params_at(theta), _ports=ports)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from robustune.describing import inputs
+from robustune.describing import extras, inputs
 from robustune.describing.inputs import counted
 
 
@@ -35,6 +35,8 @@ class Law:
     time_indexed: bool = False
     steps: int | None = None  # how many it has values for
     aims_at: Callable[[Any], np.ndarray] | None = None  # from params, the output it tries to hold
+    # If the law is (u, memory') = -F (y, memory): F from params, each of which fills one entry.
+    gain: Callable[[Any], np.ndarray] | None = None
     snapshots: tuple[Any, ...] = ()  # of its user's functions
 
 
@@ -106,6 +108,21 @@ class Policy:
                 inputs.require_ordered(low, high, label)
                 rules[i] = Rule(rules[i].fixed, low, high)
         return self._but(_rules=rules)
+
+    def to_system(self, dt: float | None = None) -> Any:
+        """A linear policy as python-control's K, where u = -K y. An untuned one needs `dt`."""
+        if dt is None and self.dt is None:
+            raise ValueError(
+                "The policy is not tuned, so it has no time base. Pass dt, or 0 if continuous."
+            )
+        if dt is not None and self.dt not in (None, dt):
+            raise ValueError(f"The policy was tuned at dt={self.dt:g}, not {dt:g}. Leave dt out.")
+        return extras.require("control", "control").ss(
+            *self._system(), self.dt if dt is None else dt
+        )
+
+    def _system(self) -> tuple[np.ndarray, ...]:
+        raise TypeError(f"A {type(self).__name__} policy is not a linear system.")
 
     def connected(self, ports: Ports, plant: str) -> tuple[Self, Law]:
         """Checked against a plant: the policy with its parameters at full size, and its law."""

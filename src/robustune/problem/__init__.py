@@ -1,5 +1,6 @@
 """Plants, a policy and a cost, joined into one function of the policy's parameters."""
 
+from robustune.problem.noise import Noise
 from robustune.problem.problem import Evaluation, Problem
 
-__all__ = ["Evaluation", "Problem"]
+__all__ = ["Evaluation", "Noise", "Problem"]

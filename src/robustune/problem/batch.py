@@ -67,9 +67,14 @@ class Batch:
         self._shared = [stack[0, ...] if is_shared(stack) else None for stack in stacks]
         self._own = [None if is_shared(stack) else stack for stack in stacks]
         self._programs: dict[Any, compiler.Program] = {}
-        self.state_count = self.member(
-            self._shared, [x if x is None else x[0] for x in self._own]
-        ).model.state_count
+
+    @functools.cached_property
+    def first(self) -> Member:
+        return self.member(self._shared, [x if x is None else x[0] for x in self._own])
+
+    @functools.cached_property
+    def state_count(self) -> int:
+        return self.first.model.state_count + np.size(self.wiring.law.memory)
 
     def member(self, shared: Sequence[Any], own: Sequence[Any]) -> Member:
         leaves = (b if a is None else a for a, b in zip(shared, own, strict=True))

@@ -13,12 +13,11 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from robustune.algebra.lyapunov import CONTINUOUS_MARGIN, MARGIN
 from robustune.compiler import require_memory
 from robustune.problem.batch import ROUNDING, Batch, Trajectory
 from robustune.sweeps.rollout import step
 
-# A pole this near the boundary may be on it, but for rounding.
-MARGIN = 1e-10
 _MOST_ITERATIONS = 60
 
 
@@ -39,6 +38,7 @@ class Equilibria(NamedTuple):
     found: np.ndarray
     z: np.ndarray
     x: np.ndarray
+    y: np.ndarray
     cost: np.ndarray  # of one step there
     poles: np.ndarray
     growth: np.ndarray  # the spectral radius, or the largest real part in continuous time
@@ -81,8 +81,8 @@ def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -
         for slope in slopes[1:]:
             other = _poles(slope, wiring.ports.dt)
             poles, growth = rowwise(other[1] > growth, other, (poles, growth))
-    limit = 1 - MARGIN if wiring.ports.dt else -MARGIN * abs(poles).max(axis=1)
-    return Equilibria(found, z, here.x, here.cost, poles, growth, found & (growth < limit))
+    limit = 1 - MARGIN if wiring.ports.dt else -CONTINUOUS_MARGIN * abs(poles).max(axis=1)
+    return Equilibria(found, z, here.x, here.y, here.cost, poles, growth, found & (growth < limit))
 
 
 def offsets(batch: Batch, theta: np.ndarray, z: np.ndarray, start_size: int) -> np.ndarray:

@@ -15,7 +15,9 @@ from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem.blame import require_defined
+from robustune.problem.noise import Noise
 from robustune.problem.objective import Objective
+from robustune.problem.quadratic import Quadratics, obstacle
 from robustune.problem.settling import Ending, settle
 from robustune.problem.wiring import Named, Wiring, require_sampled
 
@@ -34,14 +36,15 @@ class Problem:
     """The weighted sum of the cost of every plant, run from every start under one policy.
 
     Args:
-        plants: Discrete plants with one `dt`. Their states may differ in number and meaning.
+        plants: With one `dt`, which may be 0 if the problem is linear-quadratic. Their states may differ.
         policy: The structure to tune, holding the parameters to begin from.
         cost: The cost of a step: one for all plants, or a list with one for each.
         starts: Nominal states, one in each row.
         duration: In seconds. None means for ever.
         terminal: A cost on the last state, given as `cost` is.
         weights: Shape `(plants,)` or `(plants, starts)`. All are 1 by default.
-        discount: Step k counts `discount**k` times.
+        discount: Step k counts `discount**k` times. In continuous time it is per second.
+        noise: With process or measurement noise the cost is the average, and needs no starts.
         backend: "native", "xla", or "auto" for native where it can.
 
     Arrays are copied and functions are traced now, so later changes to them have no effect.
@@ -53,20 +56,30 @@ class Problem:
         plants: Plant | Iterable[Plant],
         policy: Policy,
         cost: CostLike | Iterable[CostLike],
-        starts: ArrayLike,
+        starts: ArrayLike | None = None,
         duration: float | None = None,
         terminal: CostLike | Iterable[CostLike] | None = None,
         weights: ArrayLike | None = None,
         discount: float = 1,
+        noise: Noise | None = None,
         backend: str = "auto",
     ) -> None:
         self._plants = tuple(plants) if isinstance(plants, Iterable) else (plants,)
         named: dict[str, Any] = {f"plants[{i}]": plant for i, plant in enumerate(self._plants)}
         if not named:
             raise ValueError("plants is empty. Give a list with at least one Plant.")
-        require_sampled(named)
-        starts = _starts(starts)
-        weights = _weights(weights, len(named), len(starts))
+        if duration is not None:
+            require_sampled(named)
+        if not isinstance(noise, Noise | None):
+            raise TypeError(
+                f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
+            )
+        rows = (
+            None
+            if starts is None and noise and (noise.persists or noise.start is not None)
+            else _starts(starts)
+        )
+        weights = _weights(weights, len(named), 1 if rows is None else len(rows))
         discount = inputs.number(discount, "discount", positive=True)
         if discount > 1:
             raise ValueError(
@@ -74,13 +87,28 @@ class Problem:
             )
         costs = _one_each(cost, "cost", len(named))
         terminals = None if terminal is None else _one_each(terminal, "terminal", len(named))
-        wiring = Wiring(named, policy, starts.shape[1], backend, costs, terminals, discount < 1)
+        wiring = Wiring(
+            named,
+            policy,
+            None if rows is None else rows.shape[1],
+            backend,
+            costs,
+            terminals,
+            discount < 1,
+        )
         self._steps = None if duration is None else inputs.steps(duration, wiring.ports.dt)
         if self._steps is None:
             _require_time_invariant(wiring, terminal is not None, discount)
         else:
             wiring.require_steps(self._steps)
-        self._objective = Objective(wiring, starts, weights, discount)
+        wiring.require_startable(
+            np.ones(1) if noise and noise.start is not None else np.asarray(rows), "starts"
+        )
+        self._quadratics = None
+        if _goes_by_lyapunov(wiring, self._steps, noise, backend):
+            self._quadratics = Quadratics(wiring, rows, weights, discount, noise or Noise())
+        rows = np.zeros((1, wiring.models[0].core.start_size)) if rows is None else rows
+        self._objective = Objective(wiring, rows, weights, discount)
         self._parameters = wiring.parameters
 
     @property
@@ -104,7 +132,8 @@ class Problem:
     @property
     def backend(self) -> str:
         """The executor in use: "native", or "xla" if any plant runs there."""
-        self._objective.rollouts(self._parameters.theta, 0)
+        if not self._quadratics:
+            self._objective.rollouts(self._parameters.theta, 0)
         native = all(batch.executors[0] == "native" for batch in self._objective.wiring.batches)
         return "native" if native else "xla"
 
@@ -131,6 +160,8 @@ class Problem:
                 f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
             )
         objective, theta = self._objective, self._vector(theta, "theta")
+        if self._quadratics:
+            return Evaluation(*self._quadratics.evaluate(theta, order))
         steps = self._steps or self._steps_to_settle(theta)
         if order and objective.size:
             results = (objective.gradient if order == 1 else objective.hessian)(theta, steps)
@@ -143,6 +174,8 @@ class Problem:
         theta, direction = self._vector(theta, "theta"), self._vector(direction, "direction")
         if not len(theta):
             return direction
+        if self._quadratics:
+            return self._quadratics.evaluate(theta, 2)[2] @ direction
         steps = self._steps or self._steps_to_settle(theta)
         return self._checked(self._objective.product(theta, steps, direction), theta, steps)[2]
 
@@ -200,8 +233,27 @@ def _all_finite(values: np.ndarray) -> bool:
     return quick or bool(np.isfinite(values).all())
 
 
+def _goes_by_lyapunov(wiring: Wiring, steps: int | None, noise: Noise | None, backend: str) -> bool:
+    """Rollouts serve a linear-quadratic problem only if asked for, or if a long delay makes them quicker."""
+    why_not = obstacle(wiring, steps)
+    if why_not and not wiring.ports.dt:
+        raise ValueError(
+            f"plants[0] is continuous (dt=0), which only a linear-quadratic problem allows, but "
+            f"{why_not}. Use plants[0].sampled(dt) with the controller's dt."
+        )
+    if why_not and noise:
+        raise ValueError(
+            f"Noise needs a linear-quadratic problem over the infinite horizon, but {why_not}."
+        )
+    if why_not or noise or not wiring.ports.dt:
+        return not why_not
+    return backend == "auto" and all(
+        model.state_count <= max(150, 3 * model.core.nx) for model in wiring.models
+    )
+
+
 def _starts(starts: Any) -> np.ndarray:
-    rows = inputs.array(starts, "starts")
+    rows = inputs.array([] if starts is None else starts, "starts")
     if not rows.size:
         raise ValueError("starts is empty. Give at least one state, as in starts=[[1, 0]].")
     if rows.ndim != 2:

@@ -52,16 +52,17 @@ class Wiring:
         self.time_invariant = not (self.time_varying or self.law.time_indexed)
         self.linear_plants = all(plant.is_linear for plant in plants.values())
         choices: dict[str, list[Backend]] = {"native": ["native"], "xla": ["xla"]}
-        self._models, self._executors = models, choices.get(backend, ["native", "xla"])
+        self.models, self._executors = models, choices.get(backend, ["native", "xla"])
         self._form_batches(costs, terminals)
 
     def _form_batches(
         self, costs: Sequence[Named] | None, terminals: Sequence[Named] | None
     ) -> None:
         self._terms: dict[Any, Terms] = {}
+        self.costs = [self._term(costs, i, Step) for i in range(len(self.models))]
         members = [
-            Member(model, self._term(costs, i, model, Step), self._term(terminals, i, model, End))
-            for i, model in enumerate(self._models)
+            Member(model, self.costs[i].parts, self._term(terminals, i, End).parts)
+            for i, model in enumerate(self.models)
         ]
         self.never_negative = all(terms.never_negative for terms in self._terms.values())
         self.goal = next((t.goal for t in self._terms.values() if t.goal is not None), None)
@@ -88,27 +89,31 @@ class Wiring:
                 f"{self.law.steps}. Lengthen it, or use duration={self.law.steps * self.ports.dt:g}."
             )
 
-    def _term(self, costs: Sequence[Named] | None, i: int, model: Model, kind: Any) -> tuple:
+    def _term(self, costs: Sequence[Named] | None, i: int, kind: Any) -> Terms:
         if costs is None:
-            return ()
-        (name, cost), core = costs[i], model.core
+            return Terms(())
+        (name, cost), core = costs[i], self.models[i].core
         key = id(cost), kind, core.nominal_size, core.nw
         if key not in self._terms:
-            x, y = shaped(core.nominal_size), shaped(core.ny)
-            s = {
-                "t": shaped(),
-                "k": shaped(dtype=int),
-                "x": x,
-                "x_next": x,
-                "y": y,
-                "r": y,
-                "u": shaped(core.nu),
-                "w": shaped(core.nw),
-                "memory": self.law.memory,
-                "params": self.parameters.policy.params,
-            }
-            self._terms[key] = cost.terms(kind(*map(s.get, kind._fields)), name, self.names[i])
-        return self._terms[key].parts
+            s = example_step(core, self.law.memory, self.parameters.policy.params)
+            self._terms[key] = cost.terms(
+                kind(*(getattr(s, f) for f in kind._fields)), name, self.names[i]
+            )
+        core.require_meaningful_state(self.names[i], f"{name} weighs", self._terms[key].reads_state)
+        return self._terms[key]
+
+    def require_startable(self, starts: np.ndarray, name: str) -> None:
+        for plant, model in zip(self.names, self.models, strict=True):
+            model.require_meaningful_state(
+                plant, f"{name} sets", getattr(model.core, "opaque", False) and np.any(starts)
+            )
+
+
+def example_step(core: Any, memory: Any, params: Any) -> Step:
+    """The shapes that a cost sees."""
+    x, y, k = shaped(core.nominal_size), shaped(core.ny), shaped(dtype=int)
+    shapes: list[Any] = [shaped(), k, x, y, shaped(core.nu), y, shaped(core.nw), x, memory, params]
+    return Step(*shapes)
 
 
 def _check_types(plants: dict[str, Plant], policy: Policy, backend: str) -> None:

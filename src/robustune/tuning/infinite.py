@@ -11,11 +11,10 @@ from robustune.problem.equilibria import offsets
 from robustune.problem.objective import Objective
 from robustune.problem.settling import Ending, loops_at, settle
 from robustune.tuning.landscape import Forever
-from robustune.tuning.run import Run, Verdict
+from robustune.tuning.run import MORE_STARTS, Run, Verdict
 from robustune.tuning.search import Found
 from robustune.tuning.stabilising import aids, probing, until_settled
 
-_MORE_STARTS = "more starts are needed, such as starts=np.eye(n)"
 _HELD = "; offsets that would move the equilibrium, and so make the total infinite, were held"
 
 
@@ -47,7 +46,7 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
     if objective.discount == 1 and (inside := _away_from_the_edge(run, landscape, found, theta)):
         return inside
     hidden = hidden and np.linalg.matrix_rank(objective.starts) < objective.starts.shape[1]
-    notes = f"; but some mode is excited by no start, so {_MORE_STARTS}" * int(hidden)
+    notes = f"; but some mode is excited by no start, so {MORE_STARTS}" * int(hidden)
     return Verdict.on(found, notes + _HELD * (objective is not whole))
 
 
@@ -84,6 +83,6 @@ def _away_from_the_edge(
         return None
     status = (
         "not converged: the lowest cost lies on the edge of stability, in a mode that no start "
-        f"excites. This policy is kept strictly inside it; {_MORE_STARTS}"
+        f"excites. This policy is kept strictly inside it; {MORE_STARTS}"
     )
     return Verdict(damped, settle(objective, damped).steps, False, status)

@@ -26,6 +26,7 @@ class Landscape:
     def __init__(self, objective: Objective, steps: int) -> None:
         self.objective, self.steps = objective, steps
         self.low, self.high = objective.low, objective.high
+        self.never_negative = objective.wiring.never_negative
         self.is_smooth = all(batch.is_smooth for batch in objective.wiring.batches)
 
     def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
@@ -42,9 +43,19 @@ class Landscape:
         value, gradient, *hessian = derivatives(theta, steps)
         if math.isfinite(value) and not np.isfinite(gradient).all():
             require_defined(self.objective, theta, steps, order=1)
+        return self._point(theta, steps, value, gradient, *hessian)
+
+    def _point(
+        self,
+        theta: np.ndarray,
+        steps: int,
+        value: float,
+        gradient: np.ndarray,
+        hessian: np.ndarray | None = None,
+    ) -> Point:
         held = ((theta <= self.low) & (gradient > 0)) | ((theta >= self.high) & (gradient < 0))
         held |= self.low == self.high
-        return Point(theta, value, gradient, hessian[0] if hessian else None, steps, ~held)
+        return Point(theta, value, gradient, hessian, steps, ~held)
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         return self.objective.product(at.theta, at.steps, direction)[2]

@@ -14,7 +14,7 @@ _MOST_ROWS = 10
 
 
 class Iteration(NamedTuple):
-    """An accepted step. Costs over different horizons do not compare."""
+    """An accepted step. Costs over different horizons do not compare; 0 steps is for ever."""
 
     cost: float
     steps: int
@@ -31,7 +31,8 @@ class Result:
     method: str
     plant_costs: np.ndarray  #: each plant's weighted share of the cost
     plant_stable: np.ndarray | None
-    spectral_radii: np.ndarray | None  #: infinite where a loop has no equilibrium
+    #: Each loop's spectral radius or, in continuous time, the largest real part of a pole.
+    plant_growth: np.ndarray | None
 
     @property
     def iterations(self) -> int:
@@ -42,17 +43,18 @@ class Result:
         if len(plants) > _MOST_ROWS:
             stable = np.ones(len(plants)) if self.plant_stable is None else self.plant_stable
             plants = np.lexsort((-self.plant_costs, stable))[: _MOST_ROWS // 2]
+        measure = "spectral radius" if self.policy.dt else " rightmost pole"
         lines = [
             *textwrap.wrap(self.status[0].upper() + self.status[1:], 96),
             f"Cost {self.cost:.9g} after {counted(self.iterations, 'iteration')} ({self.method})",
             repr(self.policy),
-            f"{'plant':>5}  {'cost':>14}" + "  spectral radius  stable" * (self.stable is not None),
+            f"{'plant':>5}  {'cost':>14}" + f"  {measure}  stable" * (self.stable is not None),
         ]
         for i in plants:
             lines.append(f"{i:5}  {self.plant_costs[i]:14.9g}")
-            if self.spectral_radii is not None and self.plant_stable is not None:
+            if self.plant_growth is not None and self.plant_stable is not None:
                 lines[-1] += (
-                    f"  {self.spectral_radii[i]:15.8g}  {'yes' if self.plant_stable[i] else 'NO':>6}"
+                    f"  {self.plant_growth[i]:15.8g}  {'yes' if self.plant_stable[i] else 'NO':>6}"
                 )
         if len(plants) < len(self.plant_costs):
             count = (

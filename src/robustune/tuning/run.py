@@ -15,6 +15,7 @@ from robustune.tuning.result import Iteration
 from robustune.tuning.search import Found, descend, minimise
 
 _QUIET_SECONDS = 1.0
+MORE_STARTS = "more starts are needed, such as starts=np.eye(n)"
 
 
 class OutOfIterations(Exception):
@@ -52,27 +53,29 @@ class Run(contextlib.ExitStack):
 
     def stage(self, objective: Objective, theta: np.ndarray, steps: int) -> np.ndarray:
         """Roughly minimise over a shorter horizon."""
-        landscape = Landscape(objective, steps)
+        return self.rough(Landscape(objective, steps), theta)
+
+    def rough(self, landscape: Landscape, theta: np.ndarray) -> np.ndarray:
         if self.is_spent:
             raise OutOfIterations
         sharp = self.method.sees_curvature
         tolerance, most = (1e-3, 12) if sharp else (1e-5, 60)
-        return descend(self.method(landscape), theta, tolerance, self._record, most).point.theta
+        return descend(self.method(landscape), theta, tolerance, self.record, most).point.theta
 
     def finish(self, landscape: Landscape, theta: np.ndarray, share: float = 1) -> Found:
         """Minimise the real cost, within this share of the whole budget."""
         last = len(self.history) + share * self.budget
 
-        def record(point: Point) -> bool:
+        def note(point: Point) -> bool:
             if self.best is None or point.value <= self.best.value:
                 self.best = point
-            return self._record(point) and len(self.history) < last
+            return self.record(point) and len(self.history) < last
 
         if self.is_spent:
             raise OutOfIterations
-        return minimise(landscape, self.method, theta, self.tolerance, record)
+        return minimise(landscape, self.method, theta, self.tolerance, note)
 
-    def _record(self, point: Point) -> bool:
+    def record(self, point: Point) -> bool:
         self.latest = point.theta
         self.history.append(Iteration(point.value, point.steps))
         if time.monotonic() > self._quiet_until:
@@ -82,9 +85,10 @@ class Run(contextlib.ExitStack):
     def _report(self, point: Point) -> None:
         from rich.console import Console  # slow to import, and short runs show nothing
 
+        horizon = f" over {point.steps:,} steps" if point.steps else ""
         text = (
-            f"Tuning: iteration {len(self.history)}, cost {point.value:.9g} over {point.steps:,} "
-            "steps. Ctrl-C keeps the best so far."
+            f"Tuning: iteration {len(self.history)}, cost {point.value:.9g}{horizon}. "
+            "Ctrl-C keeps the best so far."
         )
         self._status = self._status or self.enter_context(Console(stderr=True).status(text))
         self._status.update(text)

@@ -90,11 +90,7 @@ def descend(
         method.look(here)
         remaining = method.remaining()
         small = remaining <= tolerance * abs(here.value) and crawling < 2
-        if (
-            small
-            or not here.free.any()
-            or (here.value == 0 and landscape.objective.wiring.never_negative)
-        ):
+        if small or not here.free.any() or (here.value == 0 and landscape.never_negative):
             return Found(_polished(method, here) if most and small else here, Stop.MINIMUM)
         if not allowed or taken >= most:
             return Found(here, Stop.BUDGET)
@@ -162,7 +158,7 @@ def _polished(method: Method, here: Point) -> Point:
 
 
 def _is_flat(landscape: Landscape, here: Point) -> bool:
-    if here.gradient.any() or (here.value == 0 and landscape.objective.wiring.never_negative):
+    if here.gradient.any() or (here.value == 0 and landscape.never_negative):
         return False
     if here.hessian is not None:
         return not here.hessian.any()

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import math
-import time
-
 import numpy as np
 
 from robustune.describing import inputs
 from robustune.problem import Problem
-from robustune.problem.objective import Objective
-from robustune.problem.settling import Ending, Loops, instability, loops_at, settle
 from robustune.tuning import methods
-from robustune.tuning.finite import finite
-from robustune.tuning.infinite import infinite
+from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence
 from robustune.tuning.result import Result
-from robustune.tuning.run import OutOfIterations, Run, Verdict
+from robustune.tuning.run import Run, Verdict
 
 _METHODS: dict[str, type[methods.Method]] = {
     "newton": methods.Newton,
@@ -32,6 +26,8 @@ def tune(
     method: str = "auto",
     tolerance: float = 1e-12,
     max_iterations: int | None = None,
+    restarts: int = 2,
+    seed: int = 0,
     progress: bool = True,
 ) -> Result:
     """Minimise the problem's cost, beginning from its policy.
@@ -42,6 +38,9 @@ def tune(
         tolerance: It has converged when Newton's method could gain no more than this share of the cost.
         max_iterations: 500 for the Newton methods by default, 5,000 for quasi-Newton and 20,000 for
             gradient descent.
+        restarts: How many random starts a linear-quadratic problem tries after the given one. Each
+            adds as much again to the default `max_iterations`.
+        seed: Of those starts.
         progress: Whether a run longer than a second shows its progress, in a terminal.
 
     Ctrl-C ends the run and returns the best policy so far.
@@ -54,100 +53,53 @@ def tune(
         raise ValueError(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )
-    if method == "auto":
-        method = (
-            "newton"
-            if objective.size <= 100
-            else "quasi-newton"
-            if objective.size <= 5000
-            else "newton-cg"
-        )
+    method = _by_size(objective.size) if method == "auto" else method
     if method not in _METHODS:
         raise ValueError(f"method is {method!r}, but it must be 'auto' or one of {list(_METHODS)}.")
-    budget = _METHODS[method].most_iterations if max_iterations is None else max_iterations
+    budget, restarts = _METHODS[method].most_iterations, inputs.count(restarts, "restarts", 0)
+    plan: ByRollouts | ByLyapunov = ByRollouts(objective, problem.steps)
+    if problem._quadratics:
+        plan, budget = ByLyapunov(problem._quadratics, restarts, seed), budget * (1 + restarts)
+    budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     theta = np.clip(parameters.theta, parameters.low, parameters.high)
-    tolerance = inputs.number(tolerance, "tolerance", positive=True)
     run = Run(
-        _METHODS[method], theta, tolerance, inputs.count(budget, "max_iterations", 1), progress
+        _METHODS[method],
+        theta,
+        inputs.number(tolerance, "tolerance", positive=True),
+        budget,
+        progress,
     )
 
-    check_seconds = math.inf
-    try:
-        with run, np.errstate(all="ignore"):
-            check_seconds = _time_to_check(objective, theta, problem.steps)
-            verdict = _plan(run, objective, theta, problem.steps)
-            costs, loops = _evidence(objective, verdict)
-    except KeyboardInterrupt:
-        best = run.latest if run.best is None else run.best.theta
-        steps = problem.steps or (run.best.steps if run.best else 0)
-        verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
-        quick = check_seconds * max(steps / (problem.steps or 1024), 1) < 0.3
-        costs, loops = (
-            _evidence(objective, verdict) if quick else (np.full(len(problem.plants), np.nan), None)
-        )
-    cost = costs.sum() if run.best is None or not np.isnan(costs).any() else run.best.value
+    with np.errstate(all="ignore"):
+        try:
+            with run:
+                verdict = plan.tuned(run, theta)
+                evidence = plan.evidence(verdict)
+        except KeyboardInterrupt:
+            best, steps = (
+                (run.best.theta, run.best.steps) if run.best else (run.latest, problem.steps or 0)
+            )
+            verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
+            unknown = Evidence(np.full(len(problem.plants), np.nan))
+            evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
+    cost = float(
+        run.best.value if run.best and np.isnan(evidence.costs).any() else evidence.costs.sum()
+    )
     return Result(
         policy=problem.policy_at(verdict.theta),
-        cost=float(cost),
+        cost=cost,
         converged=verdict.converged,
-        stable=None if loops is None else bool(loops.stable.all()),
-        status=verdict.status
-        + _UNBOUNDED * bool(cost < 0 and not verdict.converged)
-        + _on_stability(objective, loops, verdict, problem.steps),
+        stable=None if evidence.stable is None else bool(evidence.stable.all()),
+        status=verdict.status + _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark,
         history=tuple(run.history),
         method=method,
-        plant_costs=costs,
-        plant_stable=None if loops is None else loops.stable,
-        spectral_radii=None if loops is None else loops.radii,
+        plant_costs=evidence.costs,
+        plant_stable=evidence.stable,
+        plant_growth=evidence.growth,
     )
 
 
-def _plan(run: Run, objective: Objective, theta: np.ndarray, steps: int | None) -> Verdict:
-    try:
-        return finite(run, objective, theta, steps) if steps else infinite(run, objective, theta)
-    except OutOfIterations:
-        if steps is None:
-            outcome = settle(objective, run.latest)
-            steps = outcome.steps if outcome.ending is Ending.SETTLED else 0
-        return Verdict(run.latest, steps, False, "not converged: the iteration limit was reached")
-
-
-def _evidence(objective: Objective, verdict: Verdict) -> tuple[np.ndarray, Loops | None]:
-    """Each plant's cost and stability."""
-    costs = np.full(len(objective.weights), math.inf)
-    with np.errstate(all="ignore"):
-        if verdict.steps:
-            costs = (
-                objective.weights * objective.rollouts(verdict.theta, verdict.steps).costs
-            ).sum(axis=1)
-    invariant = objective.wiring.time_invariant
-    loops = loops_at(objective, verdict.theta, verdict.steps or 1024) if invariant else None
-    return np.where(np.isfinite(costs), costs, math.inf), loops
-
-
-def _time_to_check(objective: Objective, theta: np.ndarray, steps: int | None) -> float:
-    """Seconds that the evidence takes once compiled, which says if Ctrl-C can wait for it."""
-    _evidence(objective, Verdict(theta, 1, False, ""))
-    begun = time.perf_counter()
-    _evidence(objective, Verdict(theta, steps or 1024, False, ""))
-    return time.perf_counter() - begun
-
-
-def _on_stability(
-    objective: Objective, loops: Loops | None, verdict: Verdict, steps: int | None
-) -> str:
-    if loops is None or loops.stable.all() or not verdict.steps:
-        return ""
-    worst, others = int(loops.radii.argmax()), int((~loops.stable).sum()) - 1
-    plants = objective.wiring.names[worst] + f" and {others} more" * bool(others)
-    if not verdict.converged or not 1 + 1e-7 < loops.radii[worst] < math.inf:
-        return f"; but the loop on {plants} {instability(loops.radii[worst])}"
-    if verdict.steps > loops.steps_to_scale(1e6) and objective.discount == 1:
-        return f"; but the loop is unstable on {plants}. It may be a poor local minimum: try duration=None"
-    cause = (
-        "the discount hides it"
-        if objective.discount < 1
-        else "the duration is too short to show it, or no start excites it"
-    )
-    advice = "a discount nearer 1" if objective.discount < 1 else "duration=None"
-    return f"; but the loop is unstable on {plants}: {cause}. Try {advice}"
+def _by_size(parameters: int) -> str:
+    if parameters <= 128:
+        return "newton"
+    return "quasi-newton" if parameters <= 5000 else "newton-cg"

@@ -1,0 +1,1 @@
+"""Matrix equations and linear systems, in NumPy and LAPACK."""

@@ -1,0 +1,124 @@
+"""The infinite-horizon cost of linear output feedback, from Lyapunov equations (appendix A).
+
+    z' = A z + B a + noise,   y = C z + noise,   a = -F y,   cost z'Qz + a'Ra + 2 z'Na
+
+`W` and `V` are the covariances of the two noises and `M` that between them. For the total cost from
+a start, `W` is the start's second moment.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from robustune.algebra.lyapunov import Lyapunov
+
+
+@dataclass(frozen=True, eq=False)
+class Regulator:
+    A: np.ndarray
+    B: np.ndarray
+    C: np.ndarray
+    Q: np.ndarray
+    R: np.ndarray
+    N: np.ndarray
+    W: np.ndarray
+    V: np.ndarray
+    M: np.ndarray
+    discrete: bool
+
+    def damped(self, rate: float) -> Regulator:
+        """With every trajectory shrunk by exp(-rate) a step or second, as a discount does."""
+        if self.discrete:
+            return replace(self, A=self.A * math.exp(-rate), B=self.B * math.exp(-rate))
+        return replace(self, A=self.A - rate * np.eye(len(self.A)))
+
+    def revealed(self, share: float) -> Regulator:
+        """With every state excited, and costed, by this share of the average."""
+        Q, W = (
+            X + share * (abs(X.diagonal()).mean() or 1) * np.eye(len(X)) for X in (self.Q, self.W)
+        )
+        return replace(self, Q=Q, W=W)
+
+
+class Closed:
+    """A regulator under one gain."""
+
+    def __init__(self, regulator: Regulator, F: np.ndarray) -> None:
+        self.regulator, self.F, self.K = regulator, F, F @ regulator.C
+        self.loop = Lyapunov.of(regulator.A - regulator.B @ self.K, regulator.discrete)
+
+    @property
+    def rate(self) -> float:
+        """At which the least stable mode grows."""
+        return (
+            math.log(max(self.loop.growth, 1e-300)) if self.regulator.discrete else self.loop.growth
+        )
+
+    @cached_property
+    def P(self) -> np.ndarray:
+        """Eq. 118."""
+        r, NK = self.regulator, self.regulator.N @ self.K
+        return self.loop.cost(r.Q + self.K.T @ r.R @ self.K - NK - NK.T)
+
+    @cached_property
+    def excitation(self) -> np.ndarray:
+        r = self.regulator
+        if not r.V.any():
+            return r.W
+        BF = r.B @ self.F
+        return r.W + BF @ r.V @ BF.T - BF @ r.M.T - r.M @ BF.T
+
+    @cached_property
+    def value(self) -> float:
+        if not self.loop.stable:
+            return math.inf
+        r = self.regulator
+        return float(np.vdot(self.P, self.excitation) + np.vdot(r.R @ self.F, self.F @ r.V))
+
+    @cached_property
+    def _parts(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarray, np.ndarray]:
+        """The gradient is 2 (Σ left F right - N'XC' - B'P S), with X from eq. 119 or 124."""
+        r = self.regulator
+        XC, BPB = self.loop.covariance(self.excitation) @ r.C.T, r.B.T @ self.P @ r.B
+        if r.discrete:
+            return [(r.R + BPB, r.C @ XC + r.V)], XC, r.A @ XC + r.M
+        return [(r.R, r.C @ XC), (BPB, r.V)], XC, XC + r.M
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """The second moment of y."""
+        return self._parts[0][0][1]
+
+    def gradient(self) -> np.ndarray:
+        """Eq. 120."""
+        r, (pairs, XC, S) = self.regulator, self._parts
+        return 2 * (
+            sum(left @ self.F @ right for left, right in pairs) - r.N.T @ XC - r.B.T @ self.P @ S
+        )
+
+    def frozen_hessian(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """By these entries of F, with P and X held still. Its Newton step is eq. 121 or 125."""
+        terms = (
+            left[rows[:, None], rows] * right[columns[:, None], columns]
+            for left, right in self._parts[0]
+        )
+        return 2 * sum(terms, np.zeros(()))
+
+    def hessian(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """One more Lyapunov equation for each entry. The change in X enters as the transpose."""
+        r, (pairs, _, S) = self.regulator, self._parts
+        BP = r.B.T @ self.P
+        slack = pairs[0][0] @ self.K - r.N.T - (BP @ r.A if r.discrete else BP)
+        reach = r.B @ self.F @ pairs[-1][1] - S
+        cross = np.empty((len(rows), len(rows)))
+        at_once = max(2**22 // len(r.A) ** 2, 1)
+        for first in range(0, len(rows), at_once):
+            some = slice(first, first + at_once)
+            half = r.C[columns[some], :, None] * slack[rows[some], None, :]
+            changes = self.loop.cost(half + half.transpose(0, 2, 1))
+            cross[some] = 2 * (r.B.T @ changes @ reach)[:, rows, columns]
+        return self.frozen_hessian(rows, columns) + cross + cross.T

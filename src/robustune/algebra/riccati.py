@@ -1,0 +1,225 @@
+"""Algebraic Riccati equations: several routes to a guess, one refinement, and one check."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from robustune.algebra.lyapunov import Lyapunov, symmetric
+
+_EPSILON = np.finfo(float).eps
+_GOOD, _ACCEPTABLE = 1e-13, 1e-8  # relative residuals
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    P: np.ndarray  #: the least cost from x is x'Px
+    K: np.ndarray  #: u = -K x, which is strictly stabilising
+    residual: float  #: the equation's error, as a share of its terms' sizes
+
+
+class _Trial(NamedTuple):
+    P: np.ndarray
+    K: np.ndarray
+    error: np.ndarray
+    residual: float
+    loop: Lyapunov
+
+
+class Equation(NamedTuple):
+    A: np.ndarray
+    B: np.ndarray
+    Q: np.ndarray
+    R: np.ndarray
+    N: np.ndarray
+    discrete: bool
+
+    def solve(self) -> Solution:
+        """The stabilising solution, or a ValueError that says why there is none."""
+        best: _Trial | None = None
+        with np.errstate(all="ignore"):
+            for route in self._routes():
+                try:
+                    trial = self._refined(route())
+                except (np.linalg.LinAlgError, ValueError):
+                    continue
+                if trial.loop.stable and (best is None or trial.residual < best.residual):
+                    best = trial
+                if best is not None and best.residual <= 10 * _GOOD:
+                    break
+            if best is None or not best.residual <= _ACCEPTABLE or self._is_marginal(best):
+                raise ValueError(
+                    f"The Riccati equation has no stabilising solution: {self._cause(best)}."
+                )
+        return Solution(best.P, best.K, best.residual)
+
+    def gain(self, P: np.ndarray) -> np.ndarray:
+        return _solve(*self.gain_terms(P))
+
+    def gain_terms(self, P: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        BP = self.B.T @ P
+        return (
+            (self.R + BP @ self.B, BP @ self.A + self.N.T)
+            if self.discrete
+            else (self.R, BP + self.N.T)
+        )
+
+    def _terms(self, P: np.ndarray, K: np.ndarray, coupling: np.ndarray) -> list[np.ndarray]:
+        AP = self.A.T @ P
+        return [*((AP @ self.A, -P) if self.discrete else (AP, AP.T)), -coupling.T @ K, self.Q]
+
+    def _trial(self, P: np.ndarray) -> _Trial:
+        weight, coupling = self.gain_terms(P)
+        K = _solve(weight, coupling)
+        terms = self._terms(P, K, coupling)
+        error = terms[0] + terms[1] + terms[2] + terms[3]
+        residual = _size(error) / (sum(map(_size, terms)) or 1)
+        return _Trial(P, K, error, residual, Lyapunov.of(self.A - self.B @ K, self.discrete))
+
+    def _refined(self, P: np.ndarray) -> _Trial:
+        """By Newton's method, which keeps a stabilising gain so."""
+        best = trial = self._trial(P)
+        slow = not best.loop.is_brisk  # then a small residual says less
+        change = math.inf
+        for count in range(60):
+            if not trial.loop.stable or (best.residual <= _GOOD and not slow):
+                break
+            step = trial.loop.cost(self._precise_error(trial) if len(P) <= 100 else trial.error)
+            if count >= 3 and not _size(step) < change and best.residual < _ACCEPTABLE:
+                break
+            trial, change = self._trial(trial.P + step), _size(step)
+            if trial.residual <= max(best.residual, _GOOD):
+                best = trial
+            if change <= 10 * _EPSILON * _size(trial.P):
+                break
+        return best
+
+    def _precise_error(self, trial: _Trial) -> np.ndarray:
+        """In extended precision where there is any, and in a form that an error in K barely changes."""
+        A, B, Q, R, N, P, K = (M.astype(np.longdouble) for M in (*self[:5], trial.P, trial.K))
+        closed, NK = A - B @ K, N @ K
+        flow = closed.T @ P @ closed - P if self.discrete else closed.T @ P + P @ closed
+        return (flow + Q + K.T @ R @ K - NK - NK.T).astype(float)
+
+    def _is_marginal(self, trial: _Trial) -> bool:
+        """Whether rounding alone could account for the slowest pole's distance from the boundary."""
+        if trial.loop.is_brisk or trial.loop.clearance > 1e-5:
+            return False
+        if trial.loop.clearance < 1e-12:
+            return True
+        terms = self._terms(trial.P, trial.K, self.gain_terms(trial.P)[1])
+        rounding = _EPSILON * sum(abs(term.diagonal()) for term in terms)
+        shift = trial.loop.cost(np.diag(rounding + abs(trial.error.diagonal())))
+        moved = Lyapunov.of(self.A - self.B @ self.gain(trial.P - shift), self.discrete)
+        return not moved.clearance > 0.7 * trial.loop.clearance
+
+    def _routes(self) -> Iterator[Callable[[], np.ndarray]]:
+        yield self._doubling if self.discrete else self._hamiltonian
+        yield lambda: self._pencil(balanced=True)
+        yield lambda: self._pencil(balanced=False)
+        yield self._from_any_stabilising_gain
+
+    def _without_cross_term(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A, G = B R⁻¹ B' and Q, after the change of input that removes N."""
+        G = self.B @ _solve(self.R, self.B.T)
+        if not self.N.any():
+            return self.A, G, self.Q
+        feedback = _solve(self.R, self.N.T)
+        return self.A - self.B @ feedback, G, self.Q - self.N @ feedback
+
+    def _doubling(self) -> np.ndarray:
+        """After k rounds, P is the least cost over 2^k steps."""
+        A, G, P = self._without_cross_term()
+        n, identity = len(A), np.eye(len(A))
+        for _ in range(45):
+            both = _solve(identity + G @ P, np.concatenate([A, G], axis=1))
+            P = P + A.T @ (P @ both[:, :n])
+            both = A @ both
+            A, G = both[:, :n], G + both[:, n:] @ A.T
+            if not 1e-16 < np.vdot(A, A) < 1e100:
+                break
+        return symmetric(P)
+
+    def _hamiltonian(self) -> np.ndarray:
+        """From the stable invariant subspace, with the states and the cost rescaled."""
+        from scipy.linalg import lapack, schur
+
+        A, G, Q = self._without_cross_term()
+        n, H = len(A), np.block([[A, -G], [-Q, -A.T]])
+        if not np.isfinite(H).all():
+            raise np.linalg.LinAlgError
+        scales = lapack.dgebal(H - np.diag(H.diagonal()), scale=1)[3]
+        half = 2.0 ** np.round(np.log2(scales[:n] / scales[n:]) / 2)
+        scales = np.concatenate([half, 1 / half])
+        basis = scales[:, None] * schur(H * scales / scales[:, None], sort="lhp")[1][:, :n]
+        return symmetric(_solve(basis[:n].T, basis[n:].T))
+
+    def _pencil(self, balanced: bool) -> np.ndarray:
+        """By the QZ method, which never inverts R."""
+        from scipy.linalg import solve_continuous_are, solve_discrete_are
+
+        with warnings.catch_warnings(action="ignore"):  # the answer is judged here
+            solver = solve_discrete_are if self.discrete else solve_continuous_are
+            return solver(*self[:4], s=self.N, balanced=balanced)
+
+    def _from_any_stabilising_gain(self) -> np.ndarray:
+        n, m = self.B.shape
+        unit = self._replace(Q=np.eye(n), R=np.eye(m), N=np.zeros((n, m)))
+        start = unit._refined(unit._pencil(balanced=True))
+        NK = self.N @ start.K
+        return start.loop.cost(self.Q + start.K.T @ self.R @ start.K - NK - NK.T)
+
+    def _cause(self, best: _Trial | None) -> str:
+        for mode in np.linalg.eigvals(self.A):
+            outside = abs(mode) - 1 if self.discrete else mode.real / (_size(self.A) or 1)
+            shifted = self.A - mode * np.eye(len(self.A))
+            if outside > -1e-7 and _loses_rank(shifted, self.B):
+                return f"the mode at {_shown(mode)} is not stable, and no input moves it"
+            if abs(outside) < 1e-7 and not self.N.any() and _loses_rank(shifted.T, self.Q):
+                return (
+                    f"the mode at {_shown(mode)} is on the stability boundary and costs nothing, so "
+                    "the best gain leaves it there. Give it some weight in Q"
+                )
+        if not self.discrete and np.linalg.matrix_rank(self.R) < len(self.R):
+            return "R is singular, so in continuous time the best gain is infinite. Give each input a cost"
+        if best is not None and best.residual > _ACCEPTABLE:
+            return f"none can be computed, for the best has a residual of {best.residual:.0e}. Rescale the states"
+        joint = np.linalg.eigvalsh(np.block([[self.Q, self.N], [self.N.T, self.R]]))
+        unbounded = ", or the cost, which is indefinite, has no lower limit" * bool(
+            joint[0] < -1e-12 * joint[-1]
+        )
+        return f"the optimal loop is marginal, with a pole on the stability boundary{unbounded}"
+
+
+def _solve(M: np.ndarray, right: np.ndarray) -> np.ndarray:
+    if len(M) > 64:  # NumPy's own BLAS, whose threads are the ones already awake
+        return np.linalg.solve(M, right)
+    from scipy.linalg import lapack
+
+    _, _, solution, singular = lapack.dgesv(M, right)
+    if singular:
+        raise np.linalg.LinAlgError
+    return solution
+
+
+def _size(M: np.ndarray) -> float:
+    squares = np.vdot(M, M)
+    if 1e-280 < squares < 1e280:
+        return math.sqrt(squares)
+    largest = abs(M).max()
+    return largest * _size(M / largest) if 0 < largest < math.inf else largest
+
+
+def _loses_rank(square: np.ndarray, more: np.ndarray) -> bool:
+    """The Popov-Belevitch-Hautus test."""
+    joined = np.hstack([square / (abs(square).max() or 1), more / (abs(more).max() or 1)])
+    return bool(np.linalg.svd(joined, compute_uv=False)[-1] < 1e-7)
+
+
+def _shown(mode: Any) -> str:
+    return f"{mode.real:+.6g}" + (f" ± {abs(mode.imag):.6g}j" if mode.imag else "")

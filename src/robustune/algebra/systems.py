@@ -1,0 +1,114 @@
+"""Linear systems in state space: making them, joining them, and their frequency response."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class System(NamedTuple):
+    A: np.ndarray
+    B: np.ndarray
+    C: np.ndarray
+    D: np.ndarray
+
+    @staticmethod
+    def gain(D: np.ndarray) -> System:
+        return System(np.zeros((0, 0)), np.zeros((0, D.shape[1])), np.zeros((len(D), 0)), D)
+
+    @staticmethod
+    def ratio(numerator: np.ndarray, denominator: np.ndarray) -> System:
+        """From polynomials with the highest power first, in balanced companion form."""
+        from scipy.linalg import matrix_balance
+
+        top, bottom = np.trim_zeros(numerator, "f"), np.trim_zeros(denominator, "f")
+        if len(top) > len(bottom) or not len(bottom):
+            raise ValueError(
+                "The transfer function has more zeros than poles, so it has no state space."
+            )
+        n = len(bottom) - 1
+        top, bottom = np.pad(top, (n + 1 - len(top), 0)) / bottom[0], bottom / bottom[0]
+        if not n:
+            return System.gain(top[None])
+        A = np.vstack([-bottom[1:], np.eye(n - 1, n)])
+        A, (scales, _) = matrix_balance(A, permute=False, separate=True)
+        C = (top[1:] - top[0] * bottom[1:]) * scales / scales[0]
+        return System(A, np.eye(n, 1), C[None], top[None, :1])
+
+    @staticmethod
+    def table(entries: Sequence[Sequence[System]]) -> System:
+        """From one system for each output and input, with the poles that they share merged."""
+        from scipy.linalg import block_diag
+
+        outputs, inputs = np.eye(len(entries)), np.eye(len(entries[0]))
+        flat = [(i, j, entry) for i, row in enumerate(entries) for j, entry in enumerate(row)]
+        if len(flat) == 1:
+            return flat[0][2]
+        A = block_diag(*(entry.A for *_, entry in flat))
+        B = np.vstack([entry.B * inputs[j] for _, j, entry in flat])
+        C = np.hstack([outputs[:, [i]] * entry.C for i, _, entry in flat])
+        basis = _reachable(A, B)
+        A, B, C = basis.T @ A @ basis, basis.T @ B, C @ basis
+        basis = _reachable(A.T, C.T)
+        D = np.block([[entry.D for entry in row] for row in entries])
+        return System(basis.T @ A @ basis, basis.T @ B, C @ basis, D)
+
+    @staticmethod
+    def delay(seconds: float, sections: int, channels: int) -> System:
+        """A chain of sixth-order Padé approximants. Each is good to 3 rad of phase."""
+        terms = np.array([math.comb(6, j) / math.perm(12, j) for j in range(7)])
+        unit = System.ratio((terms * (-1.0) ** np.arange(7))[::-1], terms[::-1])
+        rate = sections / seconds
+        one = System(
+            *(np.kron(M, np.eye(channels)) for M in unit._replace(A=rate * unit.A, B=rate * unit.B))
+        )
+        chain = one
+        for _ in range(sections - 1):
+            chain = chain.then(one)
+        return chain
+
+    def then(self, other: System) -> System:
+        """This one's output drives the other."""
+        A = np.block([[self.A, np.zeros((len(self.A), len(other.A)))], [other.B @ self.C, other.A]])
+        B, C = np.vstack([self.B, other.B @ self.D]), np.hstack([other.D @ self.C, other.C])
+        return System(A, B, C, other.D @ self.D)
+
+
+class Response:
+    """C (sI - A)⁻¹ B + D at s = jω, or at exp(jω dt), with shape (frequencies, outputs, inputs)."""
+
+    def __init__(self, system: System, dt: float) -> None:
+        from scipy.linalg import matrix_balance, schur
+
+        self.dt, self.D = dt, system.D
+        self.T, self.B, self.C = system[:3]
+        if len(system.A):  # measured from z = 1, a fast-sampled system's poles keep their digits
+            balanced, scaling = matrix_balance(system.A - np.eye(len(system.A)) * bool(dt))
+            self.T, U = schur(balanced, output="complex")
+            self.B, self.C = U.conj().T @ np.linalg.solve(scaling, system.B), system.C @ scaling @ U
+
+    def __call__(self, omega: np.ndarray) -> np.ndarray:
+        s = np.expm1(1j * omega * self.dt) if self.dt else 1j * omega
+        X = np.zeros((len(self.T), len(s), self.B.shape[1]), complex)
+        flat = X.reshape(len(X), X.shape[1] * X.shape[2])
+        with np.errstate(all="ignore"):
+            for i in reversed(range(len(X))):
+                known = (self.T[i, i + 1 :] @ flat[i + 1 :]).reshape(X.shape[1:])
+                X[i] = (self.B[i] + known) / (s - self.T[i, i])[:, None]
+            return self.C @ X.transpose(1, 0, 2) + self.D
+
+
+def _reachable(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """An orthonormal basis of the states that the input can reach."""
+    basis, scale = np.zeros((len(A), 0)), np.linalg.norm(A) or 1
+    block = B / np.where(B.any(axis=0), np.linalg.norm(B, axis=0), 1)
+    while block.size and basis.shape[1] < len(A):
+        for _ in range(2):
+            block = block - basis @ (basis.T @ block)
+        directions, sizes, _ = np.linalg.svd(block, full_matrices=False)
+        new = directions[:, sizes > 1e-11]
+        basis, block = np.hstack([basis, new]), A @ new / scale
+    return basis

@@ -1,0 +1,102 @@
+"""The figures of a linear plant's step response."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from robustune.algebra.lyapunov import Lyapunov
+from robustune.describing import inputs
+from robustune.plants import Plant
+
+_MOST_POINTS = 2**23
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """If the response never settles, the times are infinite and the rest NaN."""
+
+    final: float
+    overshoot: float  #: per cent of the final value
+    undershoot: float  #: the same, in the wrong direction
+    rise_time: float  #: from 10% to 90%
+    settling_time: float  #: from which it stays within the band
+
+
+def step_metrics(plant: Plant, *, band: float = 0.02) -> StepMetrics:
+    """For a unit step into a linear plant with one input and one output."""
+    if not isinstance(plant, Plant) or not plant.is_linear:
+        raise ValueError(
+            "step_metrics needs a linear plant. Use linear.linearize(plant, at=...) first."
+        )
+    band, (plant, delay) = inputs.number(band, "band", positive=True), plant.split_delay()
+    A, B, C, *_ = plant.model.matrices()
+    if B.shape[1] != 1 or len(C) != 1:
+        raise ValueError(
+            f"The plant has {B.shape[1]} inputs and {len(C)} outputs, but it needs one of each."
+        )
+    loop = Lyapunov.of(A, bool(plant.dt))
+    if not loop.stable:
+        return StepMetrics(math.nan, math.nan, math.nan, math.inf, math.inf)
+    rest = np.linalg.solve(np.eye(len(A)) * bool(plant.dt) - A, B[:, 0])
+    final = float(C[0] @ rest)
+    if abs(final) <= 1e-12 * abs(C[0]) @ abs(rest):
+        raise ValueError("The response returns to zero, so shares of its final value mean nothing.")
+    t, error, error_at = _response(A, C[0] / final, -rest, loop, plant.dt)
+
+    def extreme(sign: int) -> float:
+        i = (sign * error).argmax()
+        return max(
+            sign * e
+            for e in error_at(np.linspace(t[max(i - 1, 0)], t[min(i + 1, len(t) - 1)], 101))
+        )
+
+    def crossing(i: int, holds: Callable[[np.ndarray], np.ndarray]) -> float:
+        """When the condition begins to hold, between points i - 1 and i."""
+        low, high = t[max(i - 1, 0)], t[i]
+        for _ in range(0 if plant.dt else 40):
+            middle = (low + high) / 2
+            low, high = (low, middle) if holds(error_at(np.array([middle]))) else (middle, high)
+        return float(high)
+
+    rise = [
+        crossing(int((error >= level).argmax()), lambda e, level=level: e >= level)
+        for level in (-0.9, -0.1)
+    ]  # type: ignore[misc]
+    settled = crossing(
+        int(np.flatnonzero(abs(error) > band).max(initial=-1)) + 1, lambda e: abs(e) <= band
+    )
+    overshoot, undershoot = float(100 * max(extreme(1), 0)), float(100 * max(extreme(-1) - 1, 0))
+    return StepMetrics(final, overshoot, undershoot, rise[1] - rise[0], settled + delay)
+
+
+def _response(
+    A: np.ndarray, c: np.ndarray, x0: np.ndarray, loop: Lyapunov, dt: float
+) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """c x from x0 until it has died away: on a grid, and as a function of time."""
+    from scipy.linalg import expm
+
+    rates = np.log(loop.poles[abs(loop.poles) > 1e-8].astype(complex)) / dt if dt else loop.poles
+    lives = (25 + 2 * len(A)) / -rates.real
+    times, errors, x, now = [], [], x0, 0.0
+    while now <= lives.max(initial=0) + len(A) * dt:
+        # Between samples, a step may be as long as the fastest mode still alive allows.
+        span = dt or 0.05 / abs(rates[lives >= now]).max()
+        rows, step = c[None], A if dt else expm(span * A)
+        for _ in range(10):
+            rows, step = np.vstack([rows, rows @ step]), step @ step
+        for _ in range(8):
+            times.append(now + span * np.arange(len(rows)))
+            errors.append(rows @ x)
+            x, now = step @ x, now + span * len(rows)
+        if len(times) * len(rows) > _MOST_POINTS:
+            raise ValueError(
+                f"The response rings for more than {_MOST_POINTS:,} points, which is the limit."
+            )
+    t, error = np.concatenate(times), np.concatenate(errors)
+    if dt:
+        return t, error, lambda when: np.interp(when, t, error)
+    return t, error, lambda when: expm(when[:, None, None] * A) @ x0 @ c

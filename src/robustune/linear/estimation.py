@@ -1,0 +1,64 @@
+"""The steady-state Kalman filter, and the regulator built on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from robustune.algebra.riccati import Equation
+from robustune.linear.design import Weighted, linear_matrices
+from robustune.plants import Plant
+from robustune.policies import StateSpace
+from robustune.problem.noise import Noise
+from robustune.problem.open_loop import OpenLoop
+
+
+@dataclass(frozen=True, eq=False)
+class Kalman:
+    """Here x̂ is the estimate before this step's measurement, and e = y - C x̂."""
+
+    L: np.ndarray  #: the predictor's gain: x̂' = A x̂ + B u + L e, a rate in continuous time
+    M: np.ndarray | None  #: the filter's gain: x̂ + M e uses this measurement too. Discrete only
+    P: np.ndarray  #: the covariance of x - x̂
+
+
+def kalman(plant: Plant, noise: Noise) -> Kalman:
+    """The gains of the best linear estimator. Noise that enters both state and output is allowed for."""
+    m = linear_matrices(OpenLoop(plant), "kalman")
+    W, V, cross = noise.moments(m.G, m.H, "plant")
+    try:
+        dual = Equation(m.A.T, m.C.T, W, V, cross, bool(plant.dt)).solve()
+    except ValueError as error:
+        raise ValueError(
+            "There is no stable estimator. In its equation the inputs are the outputs, Q is the "
+            f"process noise and R the measurement noise. {error}"
+        ) from None
+    M = np.linalg.solve(m.C @ dual.P @ m.C.T + V, m.C @ dual.P).T if plant.dt else None
+    return Kalman(dual.K.T, M, dual.P)
+
+
+def lqg(plant: Plant, cost: Any, noise: Noise, *, form: str = "current") -> StateSpace:
+    """The policy with the least average cost: the regulator's gain on the Kalman estimate.
+
+    In discrete time the "current" form lets u respond to this step's y. The "predictor" form does
+    not, which leaves a sample for computing.
+    """
+    if form not in ("current", "predictor"):
+        raise ValueError(f"form is {form!r}, but it must be 'current' or 'predictor'.")
+    loop = OpenLoop(plant)
+    m, weighted = linear_matrices(loop, "lqg"), Weighted.of(loop, cost)
+    if any(goal is not None and goal.any() for goal in weighted[1:]):
+        raise ValueError("lqg regulates to zero. Measure the state and input from their goals.")
+    equation, estimator = weighted.equation(m, bool(plant.dt)), kalman(plant, noise)
+    regulator, D = equation.solve(), np.zeros((plant.nu, len(m.C)))
+    direct = form == "current" and estimator.M is not None
+    if direct:
+        foreseen = equation.N.T @ estimator.M + m.B.T @ regulator.P @ estimator.L
+        D = np.linalg.solve(equation.gain_terms(regulator.P)[0], foreseen)
+    C = regulator.K - D @ m.C
+    policy = StateSpace(
+        m.A - estimator.L @ m.C - m.B @ C, estimator.L - m.B @ D, C, D if direct else None
+    )
+    return policy._but(_ports=loop.ports)

@@ -1,0 +1,93 @@
+"""Operating points of a plant, and its linearisation there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from robustune.describing import inputs
+from robustune.plants import Plant
+from robustune.problem.open_loop import OpenLoop
+
+
+@dataclass(frozen=True, eq=False)
+class Equilibrium:
+    x: np.ndarray  #: the nominal state
+    u: np.ndarray
+    y: np.ndarray
+    z: np.ndarray  #: every state, with those that variants add
+
+
+def equilibrium(
+    plant: Plant, *, at: ArrayLike | None = None, u: ArrayLike | None = None
+) -> Equilibrium:
+    """Where the plant rests: the input that holds it `at` a nominal state, or the state that `u` holds.
+
+    Given both, `at` is where the search for the state begins. Given neither, the state is zero.
+    """
+    return resting(OpenLoop(plant), at, u, hold_state=u is None)
+
+
+def linearize(plant: Plant, *, at: ArrayLike | None = None, u: ArrayLike | None = None) -> Plant:
+    """A linear plant in the deviations of all states from `equilibrium(plant, at=at, u=u)`."""
+    loop = OpenLoop(plant)
+    rest = resting(loop, at, u, hold_state=u is None)
+    m = loop.at(rest.z, rest.u)[0]
+    D = np.hstack([np.zeros((len(m.C), plant.nu)), m.H])
+    return Plant.linear(m.A, np.hstack([m.B, m.G]), m.C, D, dt=plant.dt, nw=plant.nw)
+
+
+def resting(loop: OpenLoop, at: Any, u: Any, hold_state: bool) -> Equilibrium:
+    """By Newton's method, on the state and input together, with one of them held."""
+    if loop.time_varying:
+        raise ValueError(
+            "The plant depends on time, so it has no equilibrium. Use lqr with `along`."
+        )
+    x0 = inputs.vector(0 if at is None else at, "at", loop.core.start_size, "state")
+    u0 = inputs.vector(0 if u is None else u, "u", loop.ports.nu, "input")
+    z0 = loop.lifted(x0)
+    n, wanted = len(z0), loop.at(z0, u0)[3]
+
+    def equations(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        m, following, _, x = loop.at(point[:n], point[n:])
+        slope = np.hstack([m.A - np.eye(n) * bool(loop.ports.dt), m.B])
+        held = (
+            np.hstack([m.nominal, np.zeros((len(x), len(u0)))])
+            if hold_state
+            else np.eye(len(u0), len(point), n)
+        )
+        change = following - point[:n] if loop.ports.dt else following
+        return np.concatenate([change, x - wanted if hold_state else point[n:] - u0]), np.vstack(
+            [slope, held]
+        )
+
+    point = np.concatenate([z0, u0])
+    for _ in range(100):
+        residual, slope = equations(point)
+        if abs(residual).max() <= 1e-13 * (1 + abs(slope).max()) * max(abs(point).max(), 1e-3):
+            _, _, y, x = loop.at(point[:n], point[n:])
+            return Equilibrium(x, point[n:], y, point[:n])
+        move = np.linalg.lstsq(slope, residual)[0]
+        trials = (point - move / 2**i for i in range(30))
+        better = next((trial for trial in trials if _is_nearer(equations, trial, residual)), None)
+        if better is None:
+            break
+        point = better
+    if hold_state:
+        raise ValueError(
+            f"No input near {u0} holds the plant at {x0}: it is not an equilibrium, or needs an input "
+            "past its limits. linear.equilibrium(plant, at=..., u=...) finds where a given input rests."
+        )
+    raise ValueError(
+        f"The plant has no equilibrium near {x0} under the input {u0}. Give a nearer `at`."
+    )
+
+
+def _is_nearer(equations: Any, trial: np.ndarray, residual: np.ndarray) -> bool:
+    try:
+        return bool(np.linalg.norm(equations(trial)[0]) < (1 - 1e-9) * np.linalg.norm(residual))
+    except ValueError:  # outside the model's domain
+        return False

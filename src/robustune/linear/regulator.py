@@ -1,0 +1,225 @@
+"""The linear-quadratic regulator of a plant, about an operating point or along a trajectory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from robustune.algebra.riccati import Equation
+from robustune.describing import inputs
+from robustune.linear.design import Weighted
+from robustune.linear.equations import riccati_recursion
+from robustune.linear.operating import resting
+from robustune.plants import Plant
+from robustune.plants.models import Matrices
+from robustune.policies import Linear
+from robustune.policies.policy import Ports, shown
+from robustune.problem.noise import Noise
+from robustune.problem.open_loop import OpenLoop
+
+_TIMES = 201  # at which a continuous finite horizon is reported
+
+
+@dataclass(frozen=True, eq=False)
+class Regulator:
+    """`u = u0 - K (z - z0)`, where z is every state of the plant, with those that variants add.
+
+    With a duration, `K`, `P`, `z0` and `u0` lead with time, and `t` gives the times of `P`.
+    """
+
+    K: np.ndarray
+    P: np.ndarray
+    z0: np.ndarray
+    u0: np.ndarray
+    t: np.ndarray | None
+    average_cost: float | None  #: per step or second, over the infinite horizon with noise
+    _noise_cost: Any
+    _curvature: np.ndarray
+    _policy: Linear | str  # or why there is none
+
+    @property
+    def policy(self) -> Linear:
+        if isinstance(self._policy, str):
+            raise ValueError(self._policy)
+        return self._policy
+
+    def value(self, z: ArrayLike, k: int = 0) -> float:
+        """The least expected cost from state z at time `t[k]`; over the infinite horizon, less the average."""
+        P, z0, extra = self._at(k, self.P, self.z0, self._noise_cost)
+        error = inputs.vector(z, "The state", len(z0), "state") - z0
+        return float(error @ P @ error + extra)
+
+    def q(self, z: ArrayLike, u: ArrayLike, k: int = 0) -> float:
+        """That value, if the first input is u. In continuous time the excess is per second."""
+        K, z0, u0, curvature = self._at(k, self.K, self.z0, self.u0, self._curvature)
+        miss = (
+            inputs.vector(u, "u", len(u0), "input")
+            - u0
+            + K @ (inputs.vector(z, "The state", len(z0), "state") - z0)
+        )
+        return self.value(z, k) + float(miss @ curvature @ miss)
+
+    def _at(self, k: int, *arrays: Any) -> list[Any]:
+        return [array if self.t is None else array[k] for array in arrays]
+
+    def __repr__(self) -> str:
+        if self.t is not None:
+            return f"Regulator(over {self.t[-1]:g} s, K[0]={shown(self.K[0])})"
+        average = "" if self.average_cost is None else f", average_cost={self.average_cost:.9g}"
+        return f"Regulator(K={shown(self.K)}{average})"
+
+
+def lqr(
+    plant: Plant,
+    cost: Any,
+    *,
+    duration: float | None = None,
+    terminal: Any = None,
+    noise: Noise | None = None,
+    at: ArrayLike | None = None,
+    along: Any = None,
+) -> Regulator:
+    """The optimal state feedback for a quadratic cost on deviations from an operating point.
+
+    Args:
+        duration: In seconds; None means for ever.
+        terminal: A quadratic cost on the last state.
+        noise: Process noise, which adds to the cost but does not change the gain.
+        at: The nominal state to hold; by default the cost's `goal`, or zero. The input that holds it
+            is solved for, beginning from the cost's `u_goal`.
+        along: A trajectory to follow instead: what `simulate` returns, or a pair `(x, u)`.
+    """
+    loop, noise = OpenLoop(plant), noise or Noise()
+    weighted = Weighted.of(loop, cost)
+    if noise.measurement is not None:
+        raise ValueError(
+            "lqr measures the state exactly. For measurement noise, use linear.lqg or tune."
+        )
+    if along is None and loop.time_varying and duration is not None and plant.dt:
+        steps = inputs.steps(duration, plant.dt)
+        point = inputs.vector(_first(at, weighted.goal, 0), "at", loop.core.start_size, "state")
+        held = inputs.vector(_first(weighted.u_goal, 0), "u_goal", plant.nu, "input")
+        along = np.tile(point, (steps + 1, 1)), np.tile(held, (steps, 1))
+    if along is not None:
+        m, z0, u0, y0 = _trajectory(loop, along, duration)
+        return _discrete(loop, weighted, terminal, noise, m, (z0, u0, y0))
+    rest = resting(loop, _first(at, weighted.goal), weighted.u_goal, hold_state=True)
+    m = loop.at(rest.z, rest.u)[0]
+    if duration is not None and plant.dt:
+        steps = inputs.steps(duration, plant.dt)
+        z0, u0, y0 = (np.broadcast_to(v, (steps + 1, len(v))) for v in (rest.z, rest.u, rest.y))
+        return _discrete(loop, weighted, terminal, noise, m, (z0, u0[1:], y0[1:]))
+    equation, W = weighted.equation(m, bool(plant.dt)), noise.moments(m.G, m.H, "plant")[0]
+    if duration is not None:
+        t = np.linspace(0, inputs.number(duration, "duration", positive=True), _TIMES)
+        P, extra = _riccati_flow(equation, _last_weight(loop, terminal, m), W, t)
+        z0, u0, R = (np.broadcast_to(v, (_TIMES, *v.shape)) for v in (rest.z, rest.u, equation.R))
+        why = "A gain that varies in continuous time cannot run. Use plant.sampled(dt)."
+        return Regulator(np.array([equation.gain(p) for p in P]), P, z0, u0, t, None, extra, R, why)
+    if terminal is not None:
+        raise ValueError(
+            "A terminal cost needs an end. Give a `duration`, or leave `terminal` out."
+        )
+    solution = equation.solve()
+    curvature = _require_minimum(equation.gain_terms(solution.P)[0])
+    average = float(np.vdot(solution.P, W)) if noise.process is not None else None
+    policy = _policy(loop.ports, solution.K, m.C, rest.u, rest.y)
+    return Regulator(solution.K, solution.P, rest.z, rest.u, None, average, 0.0, curvature, policy)
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def _require_minimum(curvature: np.ndarray) -> np.ndarray:
+    if np.linalg.eigvalsh(curvature)[0] <= 0:
+        raise ValueError(
+            "The cost has no lower limit, since some input earns more than it costs. Check R."
+        )
+    return curvature
+
+
+def _trajectory(loop: OpenLoop, along: Any, duration: float | None) -> tuple[Any, ...]:
+    x, u = (
+        inputs.array(v, "along")
+        for v in (along if isinstance(along, tuple | list) else (along.x, along.u))
+    )
+    u, dt = u.reshape(len(u), -1), loop.ports.dt
+    if not dt:
+        raise ValueError(
+            "A trajectory has a row for each step, so the plant needs plant.sampled(dt)."
+        )
+    if (x.shape, u.shape[1]) != ((len(u) + 1, loop.plant.nx), loop.ports.nu):
+        raise ValueError(
+            f"along has x of shape {x.shape} and u of shape {u.shape}, but N steps need "
+            f"(N + 1, {loop.plant.nx}), with every state of the plant, and (N, {loop.ports.nu})."
+        )
+    if duration is not None and inputs.steps(duration, dt) != len(u):
+        raise ValueError(
+            f"duration is {duration:g} s, but the trajectory lasts {len(u) * dt:g} s. Leave it out."
+        )
+    m, _, y, _ = loop.along(x[:-1], u)
+    return m, x, u, y
+
+
+def _last_weight(loop: OpenLoop, terminal: Any, m: Matrices) -> np.ndarray:
+    Q = (
+        Weighted.of(loop, terminal, "terminal").equation(m, True).Q
+        if terminal is not None
+        else 0 * m.A
+    )
+    return Q[-1] if Q.ndim == 3 else Q
+
+
+def _discrete(
+    loop: OpenLoop,
+    weighted: Weighted,
+    terminal: Any,
+    noise: Noise,
+    m: Matrices,
+    path: tuple[np.ndarray, ...],
+) -> Regulator:
+    z0, u0, y0 = path
+    W = m.G @ noise.covariance("process", loop.core.nw, "plant") @ m.G.swapaxes(-1, -2)
+    A, B, Q, R, N, _ = weighted.equation(m, True)
+    found = riccati_recursion(
+        A, B, Q, R, N, steps=len(u0), terminal=_last_weight(loop, terminal, m), W=W
+    )
+    t, policy = np.arange(len(z0)) * loop.ports.dt, _policy(loop.ports, found.K, m.C, u0, y0)
+    return Regulator(found.K, found.P, z0, u0, t, None, found.noise_cost, found.curvature, policy)
+
+
+def _riccati_flow(
+    e: Equation, last: np.ndarray, W: np.ndarray, t: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """P and the noise's share of the cost, integrated back from the end."""
+    from scipy.integrate import solve_ivp
+
+    _require_minimum(e.R)
+
+    def rates(_: float, state: np.ndarray) -> np.ndarray:
+        P = state[1:].reshape(e.A.shape)
+        if not abs(P).max() < 1e150:
+            raise ValueError("The cost overflows within the duration, or has no lower limit.")
+        return np.append(np.vdot(P, W), e.A.T @ P + P @ e.A + e.Q - (P @ e.B + e.N) @ e.gain(P))
+
+    floor = 1e-14 * (max(abs(e.Q).max() * t[-1], abs(last).max()) or 1)
+    flow = solve_ivp(rates, (0, t[-1]), np.append(0, last), "LSODA", t, rtol=1e-11, atol=floor)
+    if not flow.success or not math.isfinite(flow.y.sum()):
+        raise ValueError(f"The Riccati equation could not be integrated: {flow.message}")
+    return flow.y.T[::-1, 1:].reshape(len(t), *e.A.shape), flow.y[0, ::-1]
+
+
+def _policy(
+    ports: Ports, K: np.ndarray, C: np.ndarray, u0: np.ndarray, y0: np.ndarray
+) -> Linear | str:
+    if np.any(np.linalg.matrix_rank(C) < C.shape[-1]):
+        return (
+            "K needs every state, but the plant's output does not give them all. Use linear.lqg, or "
+            "tune a policy on the output."
+        )
+    return Linear(K @ np.linalg.pinv(C), u0=u0, y0=y0)._but(_ports=ports)

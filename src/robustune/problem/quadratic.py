@@ -1,0 +1,149 @@
+"""Linear-quadratic problems over the infinite horizon, which need no rollout."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from robustune.algebra.feedback import Closed, Regulator
+from robustune.compiler import require_memory
+from robustune.problem.noise import Noise
+from robustune.problem.wiring import Wiring
+
+
+def obstacle(wiring: Wiring, steps: int | None) -> str | None:
+    """Why the problem is not one of these, if it is not."""
+    parameters = wiring.parameters
+    if steps is not None:
+        return "it has a duration"
+    if not wiring.linear_plants:
+        return "a plant is not linear"
+    if wiring.law.gain is None or parameters.gain_entries(wiring.law.gain) is None:
+        return "the policy is not a Linear one without offsets, nor a StateSpace"
+    for terms, model in zip(wiring.costs, wiring.models, strict=True):
+        if terms.weights is None or (terms.weights.on_y.any() and getattr(model.core, "D", None)):
+            return "the cost is not quadratic about zero in x, u and a y free of disturbances"
+    return None
+
+
+class Quadratics:
+    """One `Regulator` for each plant, its excitation scaled by its weight. θ fills entries of F."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        starts: np.ndarray | None,
+        weights: np.ndarray,
+        discount: float,
+        noise: Noise,
+    ) -> None:
+        assert wiring.law.gain is not None
+        self.names, self.low, self.high = (
+            wiring.names,
+            wiring.parameters.low,
+            wiring.parameters.high,
+        )
+        self.never_negative, self.discrete = wiring.never_negative, bool(wiring.ports.dt)
+        self.discount_rate = -math.log(discount) / 2
+        entries = wiring.parameters.gain_entries(wiring.law.gain)
+        assert entries is not None
+        self.fixed, self.rows, self.columns, self.signs = entries
+        if noise.persists and discount < 1:
+            raise ValueError(
+                "With process or measurement noise the cost is an average, so leave `discount` out."
+            )
+        self.undamped = [
+            self._regulator(wiring, i, starts, row, noise) for i, row in enumerate(weights)
+        ]
+        self.regulators = [regulator.damped(self.discount_rate) for regulator in self.undamped]
+        self._latest: tuple[bytes, list[Closed]] = b"?", []
+
+    def _regulator(
+        self, wiring: Wiring, i: int, starts: np.ndarray | None, weights: np.ndarray, noise: Noise
+    ) -> Regulator:
+        """The policy's memory joins the plant's state, its next value the input, and itself the output."""
+        name, size, cost = self.names[i], wiring.models[i].state_count, wiring.costs[i].weights
+        if size > 100:
+            require_memory(
+                8.0 * 60 * size**2 * len(self.names),
+                f"The {size:,} states of {name}",
+                "Sample more slowly.",
+            )
+        plant, memory = wiring.models[i].matrices(), len(self.fixed) - wiring.ports.nu
+        assert cost is not None
+        W, V, M = (weights.sum() * X for X in noise.moments(plant.G, plant.H, name))
+        if not noise.persists:
+            moment = weights.sum() * noise.covariance("start", len(plant.nominal), name)
+            moment = (
+                moment
+                if starts is None or not starts.any()
+                else moment + (starts.T * weights) @ starts
+            )
+            W = plant.nominal.T @ moment @ plant.nominal
+        direct = (self.fixed != 0).astype(float)
+        direct[self.rows, self.columns] = 1
+        if not self.discrete and (abs(cost.R) @ direct[: len(cost.R), : len(V)] @ abs(V)).any():
+            raise ValueError(
+                "In continuous time, white measurement noise passed straight to the input has infinite "
+                "cost. Use policies.StateSpace with D zero and fixed, or sample the plant."
+            )
+        Q = plant.nominal.T @ cost.Q @ plant.nominal + plant.C.T @ cost.on_y @ plant.C
+
+        def grown(X: np.ndarray, corner: float = 0) -> np.ndarray:
+            larger = np.zeros((X.shape[0] + memory, X.shape[1] + memory))
+            larger[: X.shape[0], : X.shape[1]], larger[X.shape[0] :, X.shape[1] :] = (
+                X,
+                corner * np.eye(memory),
+            )
+            return larger
+
+        rest = map(grown, (Q, cost.R, plant.nominal.T @ cost.N, W, V, M))
+        return Regulator(
+            grown(plant.A), grown(plant.B, 1), grown(plant.C, 1), *rest, discrete=self.discrete
+        )  # type: ignore[misc]
+
+    def changed(self, change: Callable[[Regulator], Regulator]) -> Quadratics:
+        other = copy.copy(self)
+        other.regulators, other._latest = list(map(change, self.regulators)), (b"?", [])
+        return other
+
+    def gain(self, theta: np.ndarray) -> np.ndarray:
+        F = self.fixed.copy()
+        F[self.rows, self.columns] = self.signs * theta
+        return F
+
+    def closed(self, theta: np.ndarray) -> Sequence[Closed]:
+        latest = self._latest
+        if latest[0] != theta.tobytes():
+            F = self.gain(theta)
+            self._latest = latest = theta.tobytes(), [Closed(r, F) for r in self.regulators]
+        return latest[1]
+
+    def evaluate(self, theta: np.ndarray, order: int) -> tuple[Any, ...]:
+        """The value and `order` derivatives, which are NaN if it is infinite."""
+        with np.errstate(all="ignore"):
+            loops = self.closed(theta)
+            results: list[Any] = [sum(loop.value for loop in loops)]
+            if not math.isfinite(results[0]):
+                return math.inf, *(np.full((len(theta),) * n, np.nan) for n in range(1, order + 1))
+            if order >= 1:
+                results.append(
+                    self.signs * sum(loop.gradient()[self.rows, self.columns] for loop in loops)
+                )
+            if order >= 2:
+                results.append(self.curvature(theta, Closed.hessian))
+        return tuple(results)
+
+    def curvature(self, theta: np.ndarray, of: Callable[..., np.ndarray]) -> np.ndarray:
+        if len(theta) > 1000:
+            require_memory(
+                5 * 8.0 * len(theta) ** 2,
+                f"A dense Hessian of {len(theta):,} parameters",
+                "Fix some.",
+            )
+        total = sum(of(loop, self.rows, self.columns) for loop in self.closed(theta))
+        return self.signs[:, None] * total * self.signs

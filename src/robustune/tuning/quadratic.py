@@ -1,0 +1,185 @@
+"""Tuning a linear-quadratic problem: stabilise by easing a discount away, then Newton's method."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from robustune.algebra.feedback import Closed
+from robustune.problem.quadratic import Quadratics
+from robustune.tuning.landscape import Landscape, Point
+from robustune.tuning.methods import Method
+from robustune.tuning.run import MORE_STARTS, OutOfIterations, Run, Verdict
+from robustune.tuning.search import Found, Stop, descend
+
+_MOST_STARTS = 8  # while none has been stabilised
+
+
+class Exact(Landscape):
+    is_smooth = True
+
+    def __init__(self, quadratics: Quadratics) -> None:
+        self.quadratics, self.low, self.high = quadratics, quadratics.low, quadratics.high
+        self.never_negative = quadratics.never_negative
+        self._hessian_at: tuple[Point, np.ndarray] | None = None
+
+    def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
+        value = self.quadratics.evaluate(theta, 0)[0]
+        return math.inf if value < 0 and self.never_negative else value  # lost to rounding
+
+    def point(self, theta: np.ndarray, order: int) -> Point:
+        return self._point(theta, 0, *self.quadratics.evaluate(theta, order))
+
+    def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
+        if self._hessian_at is None or self._hessian_at[0] is not at:
+            self._hessian_at = at, self.quadratics.evaluate(at.theta, 2)[2]
+        return self._hessian_at[1] @ direction
+
+
+class Alternating(Method):
+    """Towards the gain of eq. 121 or 125, which would be best if P and X stayed as they are.
+
+    That is always downhill and needs no Hessian, but it converges slowly.
+    """
+
+    landscape: Exact
+
+    def look(self, here: Point) -> None:
+        super().look(here)
+        H = self.landscape.quadratics.curvature(here.theta, Closed.frozen_hessian)
+        H = H * here.free * here.free[:, None]
+        self.metric = H + np.diag(np.where(H.diagonal() > 0, 1e-9 * H.diagonal(), 1 - H.diagonal()))
+        self.direction = self.solve(self.gradient)
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(self.metric, gradient)
+
+    def remaining(self) -> float:
+        return 0.5 * abs(self.gradient @ self.direction)
+
+    def step(self) -> np.ndarray:
+        self.length = self.radius
+        return -self.length * self.direction
+
+    def accepted(self, share: float, stretch: float) -> None:
+        self.radius = min(2 * self.length * stretch, 1.0)
+
+
+def quadratic(
+    run: Run, quadratics: Quadratics, theta: np.ndarray, restarts: int, seed: int
+) -> Verdict:
+    landscape = Exact(quadratics)
+    results: list[tuple[Found, np.ndarray]] = []
+    failures: list[np.ndarray] = []
+    if _has_one_minimum(quadratics):
+        restarts = 0
+    with contextlib.suppress(OutOfIterations):
+        for tried, start in enumerate(_starts(landscape, theta, results, seed)):
+            if tried > (restarts if results else max(restarts, _MOST_STARTS - 1)):
+                break
+            start = _stabilised(run, quadratics, start)
+            if landscape.value(start) == math.inf:
+                failures.append(start)
+            else:
+                results.append((run.finish(landscape, start, share=1 / 4), start))
+    if not results:
+        closest = min(failures or [run.latest], key=lambda theta: _rate(quadratics, theta))
+        reason = (
+            "the iteration limit was reached" if run.is_spent else "no stabilising gain was found"
+        )
+        return Verdict(closest, 0, False, f"not converged: {reason}")
+    lowest = min(found.point.value for found, _ in results)
+    ties = [result for result in results if result[0].point.value <= lowest + 1e-9 * abs(lowest)]
+    best, start = max(ties, key=lambda result: result[0].stop.converged)
+    if best.stop is Stop.BUDGET and not run.is_spent:
+        best = run.finish(landscape, best.point.theta)
+    if inside := _away_from_the_edge(run, quadratics, best, start):
+        return inside
+    unseen = all(
+        _is_singular(loop.outputs, loop.regulator.C) for loop in quadratics.closed(best.point.theta)
+    )
+    return Verdict.on(best, f"; but some mode is excited by no start, so {MORE_STARTS}" * unseen)
+
+
+def _has_one_minimum(quadratics: Quadratics) -> bool:
+    """True of unconstrained state feedback on one plant."""
+    C = quadratics.regulators[0].C
+    free = (
+        len(quadratics.rows) == quadratics.fixed.size
+        and np.isinf([quadratics.low, quadratics.high]).all()
+    )
+    return bool(len(quadratics.regulators) == 1 and free and np.linalg.matrix_rank(C) == C.shape[1])
+
+
+def _starts(
+    landscape: Exact, theta: np.ndarray, results: list[tuple[Found, np.ndarray]], seed: int
+) -> Iterator[np.ndarray]:
+    """The user's, and then random ones in opposite pairs, as large as the best so far."""
+    yield theta
+    rng = np.random.default_rng(seed)
+    while True:
+        best = (
+            min(results, key=lambda result: result[0].point.value)[0].point.theta
+            if results
+            else theta
+        )
+        draw = rng.normal(size=len(theta)) * (abs(best) + np.median(abs(best)) if best.any() else 1)
+        yield landscape.clipped(draw)
+        yield landscape.clipped(-draw)
+
+
+def _rate(quadratics: Quadratics, theta: np.ndarray) -> float:
+    return max(loop.rate for loop in quadratics.closed(theta))
+
+
+def _stabilised(run: Run, quadratics: Quadratics, theta: np.ndarray) -> np.ndarray:
+    """Damp every mode until the loop is stable, improve the gain, and take away what damping can go."""
+    if quadratics.evaluate(theta, 0)[0] < math.inf:
+        return theta
+    revealed, rate = quadratics.changed(lambda r: r.revealed(1e-3)), _rate(quadratics, theta)
+    if not math.isfinite(rate):
+        return theta
+    poles = np.concatenate([loop.loop.poles for loop in quadratics.closed(theta)])
+    speed = np.median(abs(poles - 1 if quadratics.discrete else poles)) or 1.0
+    damping = max(rate, 0) + (gap := max(rate, 0.1 * speed))
+    for _ in range(100):
+        landscape = Exact(revealed.changed(lambda r, damping=damping: r.damped(damping)))  # type: ignore[misc]
+        theta = descend(Alternating(landscape), theta, 1e-3, run.record, most=3).point.theta
+        if damping - _rate(quadratics, theta) < 1.5 * gap:  # slow going, so use the curvature
+            theta = run.rough(landscape, theta)
+        rate = _rate(quadratics, theta)
+        if rate < -0.1 * damping or damping - rate < 1e-6 * abs(rate) or damping < 1e-9 * speed:
+            break
+        gap = 0.3 * (damping - max(rate, 0))
+        damping = max(rate, 0) + gap
+    return theta
+
+
+def _away_from_the_edge(
+    run: Run, quadratics: Quadratics, found: Found, start: np.ndarray
+) -> Verdict | None:
+    """If a mode that the starts or the cost miss has been left all but unstable, weigh it a little."""
+
+    def clearance(theta: np.ndarray) -> float:
+        return min(loop.loop.clearance for loop in quadratics.closed(theta))
+
+    if clearance(found.point.theta) > 1e-6 or run.is_spent:
+        return None
+    revealed = Exact(quadratics.changed(lambda r: r.revealed(1e-5)))
+    damped = run.finish(revealed, start).point.theta
+    if clearance(damped) < 30 * clearance(found.point.theta):
+        return None
+    status = (
+        "not converged: the lowest cost lies on the edge of stability, in a mode that no start excites "
+        f"or the cost ignores. This policy is kept strictly inside it; {MORE_STARTS}, or weight on every state"
+    )
+    return Verdict(damped, 0, False, status)
+
+
+def _is_singular(moment: np.ndarray, C: np.ndarray) -> bool:
+    """Whether the outputs move in fewer directions than they could."""
+    sizes = np.sqrt(np.where(moment.diagonal() > 0, moment.diagonal(), 1))
+    return bool(np.linalg.matrix_rank(moment / sizes / sizes[:, None]) < np.linalg.matrix_rank(C))
