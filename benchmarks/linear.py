@@ -5,6 +5,7 @@
 Each plant's file holds A, B and C as nested lists.
 """
 
+import functools
 import json
 import os
 import sys
@@ -51,8 +52,8 @@ def with_robustune(A, B, C):
     return rt.tune(problem, progress=False).cost
 
 
-def with_scipy(A, B, C):
-    """BFGS on Lyapunov gradients, shifting the poles until stable. Up to 8 starts, until one works."""
+def with_scipy(A, B, C, every_start):
+    """BFGS on Lyapunov gradients, shifting the poles until stable. It has 8 starts."""
     identity, shape = np.eye(len(A)), (B.shape[1], len(C))
 
     def abscissa(k):
@@ -68,32 +69,41 @@ def with_scipy(A, B, C):
         return np.trace(P), 2 * ((KC - B.T @ P) @ X @ C.T).ravel()
 
     rng = np.random.default_rng(0)
+    best = np.inf
     for attempt in range(8):
+        if best < np.inf and not every_start:
+            break
         k = rng.normal(size=np.prod(shape)) * bool(attempt)
         shift = abscissa(k) + 1
         for _ in range(40):
             if abscissa(k) < -1e-9:
-                return minimize(cost, k, (0,), "BFGS", jac=True).fun
+                best = min(best, minimize(cost, k, (0,), "BFGS", jac=True).fun)
+                break
             k = minimize(cost, k, (shift,), "BFGS", jac=True, options={"maxiter": 100}).x
             shift = abscissa(k) + 0.3 * (shift - abscissa(k))
-    return np.inf
+    return best
 
 
 def output_feedback(folder):
     plants = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
-    costs = {}
-    print("\n| Solver | Stabilised | Seconds in all |\n|---|--:|--:|")
-    for name, solve in (("robustune", with_robustune), ("SciPy", with_scipy)):
+    solvers = {
+        "robustune": with_robustune,
+        "SciPy, best of 8 starts": functools.partial(with_scipy, every_start=True),
+        "SciPy, first start that stabilises": functools.partial(with_scipy, every_start=False),
+    }
+    costs, seconds = {}, {}
+    for name, solve in solvers.items():
         begun = time.perf_counter()
         with warnings.catch_warnings(action="ignore"):
             costs[name] = np.array([solve(*(np.array(p[M], float) for M in "ABC")) for p in plants])
+        seconds[name] = time.perf_counter() - begun
+    best = np.min(list(costs.values()), axis=0)
+    print("\n| Solver | Stabilised | Within 0.1% of the best | Seconds in all |\n|---|--:|--:|--:|")
+    for name, own in costs.items():
+        near = np.isfinite(own) & (own <= 1.001 * best)
         print(
-            f"| {name} | {np.isfinite(costs[name]).sum()} of {len(plants)} | {time.perf_counter() - begun:.1f} |"
+            f"| {name} | {np.isfinite(own).sum()} of {len(plants)} | {near.sum()} | {seconds[name]:.1f} |"
         )
-    ratios = costs["robustune"] / np.where(np.isfinite(costs["SciPy"]), costs["SciPy"], np.nan)
-    print(
-        f"\nCost against SciPy's: {(ratios < 0.999).sum()} lower by over 0.1%, {(ratios > 1.001).sum()} higher"
-    )
 
 
 if __name__ == "__main__":

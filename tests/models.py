@@ -44,8 +44,9 @@ def cartpole(t, x, u, params):
 
 
 def scalar(a, K=0.0, **options):
-    """x' = a x + u with unit costs, from 1."""
+    """x' = a x + u with unit costs, from 1. It goes by rollouts unless `backend` is "auto"."""
     defaults = {
+        "backend": "native",
         "plants": [rt.Plant.linear(a, 1, dt=1)],
         "policy": rt.policies.Linear(K),
         "cost": rt.costs.Quadratic(1, 1),

@@ -4,7 +4,9 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+from collections_of_plants import FOLDER, needs_data, read
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -28,3 +30,15 @@ def test_demo(tmp_path, monkeypatch, capsys):
     assert printed.count("Converged") == 2
     assert "256 are stable" in printed
     assert (tmp_path / "demo.png").stat().st_size > 10_000
+
+
+@needs_data
+def test_wind_turbine():
+    _, result = runpy.run_path(str(ROOT / "examples/wind_turbine.py"))["design"](
+        FOLDER / "compleib"
+    )
+    assert result.converged
+    for model in read("compleib/WEC*.json"):
+        assert (
+            np.linalg.eigvals(model["A"] - model["B"] @ result.policy.K @ model["C"]).real.max() < 0
+        )

@@ -100,7 +100,7 @@ def test_a_cost_that_begins_late_is_not_missed():
 
 def test_auto_falls_back_to_xla_and_says_why():
     plant = closure(lambda t, x, u, params: jnp.linalg.eigvalsh(x[None]) / 2 + u)
-    problem = scalar(0, K=0.1, plants=plant, duration=5)
+    problem = scalar(0, K=0.1, plants=plant, duration=5, backend="auto")
     assert_allclose(problem.evaluate().gradient, scalar(0.5, K=0.1, duration=5).evaluate().gradient)
     assert problem.backend == "xla"
     assert "eigh" in problem.backend_reason

@@ -55,7 +55,10 @@ MISTAKES = [
         lambda: scalar(1, plants=[GOOD, rt.Plant.linear(1, 1, dt=0.5)]),
         r"plants\[1\] has dt=0.5.*dt=1",
     ),
-    (lambda: scalar(1, plants=rt.Plant.linear(1, 1, dt=0)), r"plants\[0\].sampled\(dt\)"),
+    (
+        lambda: scalar(1, plants=rt.Plant.linear(1, 1, dt=0), duration=1),
+        r"plants\[0\].sampled\(dt\)",
+    ),
     (
         lambda: scalar(1, plants=[GOOD, rt.Plant.linear(1, [[1, 1]], dt=1)]),
         r"plants\[1\] has 2 inputs",

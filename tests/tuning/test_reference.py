@@ -19,10 +19,15 @@ LQR = rt.policies.Linear([[973, 54]])
         (euler_filtered_mass(10 * np.pi, 0.5), [147.753342, 16.450072], 108071.087812),
     ],
 )
-@pytest.mark.parametrize("duration", [None, 5.0])
-def test_section_1(other, K, cost, duration):
+@pytest.mark.parametrize(("duration", "backend"), [(None, "auto"), (None, "native"), (5, "auto")])
+def test_section_1(other, K, cost, duration, backend):
     problem = rt.Problem(
-        plants=[MASS, other], policy=LQR, cost=MASS_COST, starts=[[1, 0]], duration=duration
+        plants=[MASS, other],
+        policy=LQR,
+        cost=MASS_COST,
+        starts=[[1, 0]],
+        duration=duration,
+        backend=backend,
     )
     result = rt.tune(problem)
     assert result.converged
@@ -56,8 +61,9 @@ CHAIN_K = [
 
 
 @pytest.mark.parametrize("method", ["newton", "quasi-newton", "newton-cg"])
-def test_section_4(method):
-    result = rt.tune(chain(), method=method)
+@pytest.mark.parametrize("backend", ["auto", "native"])
+def test_section_4(method, backend):
+    result = rt.tune(chain(backend=backend), method=method)
     assert result.converged
     assert_allclose(result.policy.K, CHAIN_K, atol=1e-8)
     assert_allclose(result.cost, 850.029678, atol=1e-6)

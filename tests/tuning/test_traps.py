@@ -11,13 +11,15 @@ import robustune as rt
 from robustune.compiler import machine
 
 METHODS = ["newton", "quasi-newton", "newton-cg", "gradient-descent"]
+ROUTES = pytest.mark.parametrize("backend", ["auto", "native"])  # Lyapunov equations, or rollouts
 ALMOST_ONE = jnp.array(1 - 1e-8)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("duration", [2000, None])
-def test_the_first_rollout_overflows(method, duration):
-    result = rt.tune(scalar(1.5, duration=duration), method=method)
+@ROUTES
+def test_the_first_rollout_overflows(method, duration, backend):
+    result = rt.tune(scalar(1.5, backend=backend, duration=duration), method=method)
     assert result.converged
     assert result.stable
     assert_allclose(
@@ -34,16 +36,21 @@ def test_it_overflows_on_xla_too():
 
 @pytest.mark.parametrize("method", METHODS[:3])
 @pytest.mark.parametrize("scale", [1e-100, 1e-12, 1e12, 1e100])
-def test_the_scale_of_the_cost_does_not_matter(method, scale):
-    result = rt.tune(scalar(1.5, cost=rt.costs.Quadratic(scale, scale)), method=method)
+@ROUTES
+def test_the_scale_of_the_cost_does_not_matter(method, scale, backend):
+    result = rt.tune(
+        scalar(1.5, backend=backend, cost=rt.costs.Quadratic(scale, scale)), method=method
+    )
     assert result.converged
     assert_allclose(result.policy.K, 1.08679955, atol=1e-8)
 
 
-def test_the_units_of_the_states_do_not_matter():
+@ROUTES
+def test_the_units_of_the_states_do_not_matter(backend):
     T = np.diag([1e6, 1e-4])
     A, B = np.array([[1.1, 0.1], [0, 0.95]]), np.array([[0], [0.1]])
     problem = rt.Problem(
+        backend=backend,
         plants=rt.Plant.linear(T @ A @ np.linalg.inv(T), T @ B, dt=1),
         policy=rt.policies.Linear([0, 0]),
         cost=rt.costs.Quadratic([1e-12, 1e8], 1),
@@ -55,10 +62,13 @@ def test_the_units_of_the_states_do_not_matter():
 
 
 @pytest.mark.parametrize("Q", [1, [1, 0]])
-def test_an_unstable_mode_that_no_start_excites(Q):
+@ROUTES
+def test_an_unstable_mode_that_no_start_excites(Q, backend):
     plant = rt.Plant.linear(np.diag([0.5, 1.2]), np.eye(2), dt=1)
     policy, cost = rt.policies.Linear(np.zeros((2, 2))), rt.costs.Quadratic(Q, 1)
-    result = rt.tune(rt.Problem(plants=[plant], policy=policy, cost=cost, starts=[[1, 0]]))
+    result = rt.tune(
+        rt.Problem(backend=backend, plants=[plant], policy=policy, cost=cost, starts=[[1, 0]])
+    )
     assert result.stable
     assert max(abs(np.linalg.eigvals(np.diag([0.5, 1.2]) - result.policy.K))) < 0.999
     assert "more starts" in result.status
@@ -134,11 +144,12 @@ def test_a_model_that_is_nan_from_the_start_is_an_error():
             rt.tune(scalar(0, plants=plant, duration=duration))
 
 
-def test_a_jointly_indefinite_cost():
+@ROUTES
+def test_a_jointly_indefinite_cost(backend):
     # One step of x² + u² + 4xu is least at u = -2x. Over many, the cost has no lower limit.
     cost = rt.costs.Quadratic(1, 1, 2)
-    assert_allclose(rt.tune(scalar(0.5, cost=cost, duration=1)).policy.K, 2)
-    result = rt.tune(scalar(0.5, cost=cost))
+    assert_allclose(rt.tune(scalar(0.5, backend=backend, cost=cost, duration=1)).policy.K, 2)
+    result = rt.tune(scalar(0.5, backend=backend, cost=cost))
     assert not result.converged
     assert result.stable
 
@@ -153,9 +164,10 @@ def test_newton_leaves_a_saddle():
 
 
 @pytest.mark.parametrize("duration", [3000, None])
-def test_no_gain_stabilises_both_plants(duration):
+@ROUTES
+def test_no_gain_stabilises_both_plants(duration, backend):
     plants = [rt.Plant.linear(2, b, dt=1) for b in (1, -1)]
-    result = rt.tune(scalar(0, plants=plants, duration=duration))
+    result = rt.tune(scalar(0, backend=backend, plants=plants, duration=duration))
     assert not result.converged
     assert result.stable is False
     assert result.cost == np.inf
@@ -164,8 +176,9 @@ def test_no_gain_stabilises_both_plants(duration):
 @pytest.mark.parametrize(
     ("options", "cause"), [({"discount": 0.1}, "discount"), ({"duration": 2}, "duration")]
 )
-def test_an_optimum_that_is_unstable_says_so(options, cause):
-    result = rt.tune(scalar(1.5, cost=rt.costs.Quadratic(1, 100), **options))
+@ROUTES
+def test_an_optimum_that_is_unstable_says_so(options, cause, backend):
+    result = rt.tune(scalar(1.5, backend=backend, cost=rt.costs.Quadratic(1, 100), **options))
     assert result.converged
     assert result.stable is False
     assert "plants[0] is unstable" in result.status

@@ -43,6 +43,15 @@ class Regulator:
         )
         return replace(self, Q=Q, W=W)
 
+    def plain(self) -> Regulator:
+        """With unit weights and unit starts."""
+        states, inputs = np.eye(len(self.A)), np.eye(len(self.R))
+        return replace(self, Q=states, R=inputs, N=0 * self.N, W=states, V=0 * self.V, M=0 * self.M)
+
+    @property
+    def is_plain(self) -> bool:
+        return all(np.array_equal(M, np.eye(len(M))) for M in (self.Q, self.R, self.W))
+
 
 class Closed:
     """A regulator under one gain."""

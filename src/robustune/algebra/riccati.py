@@ -188,7 +188,7 @@ class Equation(NamedTuple):
         if not self.discrete and np.linalg.matrix_rank(self.R) < len(self.R):
             return "R is singular, so in continuous time the best gain is infinite. Give each input a cost"
         if best is not None and best.residual > _ACCEPTABLE:
-            return f"none can be computed, for the best has a residual of {best.residual:.0e}. Rescale the states"
+            return f"the best found has a residual of {best.residual:.0e}. Rescale the states"
         joint = np.linalg.eigvalsh(np.block([[self.Q, self.N], [self.N.T, self.R]]))
         unbounded = ", or the cost, which is indefinite, has no lower limit" * bool(
             joint[0] < -1e-12 * joint[-1]

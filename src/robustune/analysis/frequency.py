@@ -38,7 +38,8 @@ class FrequencyResponse:
     disturbance_sensitivity: np.ndarray  #: (I + P K)⁻¹ P
 
     def __repr__(self) -> str:
-        return f"FrequencyResponse({len(self.omega)} frequencies, {self.omega.min():.3g} to {self.omega.max():.3g} rad/s)"
+        span = f"{self.omega.min():.3g} to {self.omega.max():.3g} rad/s"
+        return f"FrequencyResponse({len(self.omega)} frequencies, {span})"
 
 
 def frequency_response(
@@ -88,7 +89,7 @@ class LinearLoop:
             return self.controller(omega) @ self.plant(omega)
 
     def frequencies(self) -> np.ndarray:
-        """Logarithmic, denser around each lightly damped pole or zero, and even where delay turns the phase."""
+        """Logarithmic, dense around lightly damped poles and zeros, and even where delay turns the phase."""
         roots = np.concatenate(
             [self.poles, *(_zeros(self.system, i) for i in range(len(self.system.C)))]
         )

@@ -76,7 +76,7 @@ def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
 
     real = _roots(lambda w: np.sin(np.angle(L(w))), omega)
     values = L(real)
-    kept = (abs(values.imag) < -1e-6 * values.real) & (1e-9 < abs(values)) & (abs(values) < 1e9)
+    kept = (abs(values.imag) < -1e-6 * values.real) & (abs(values) > 1e-9) & (abs(values) < 1e9)
     real, values = real[kept], values[kept]  # not the jumps through zero or infinity
     first, second, last = L(np.array([omega[0], 2 * omega[0], omega[-1]]))
     if first.real < 0 and abs(second / first - 1) < 1e-2:

@@ -62,15 +62,14 @@ def step_metrics(plant: Plant, *, band: float = 0.02) -> StepMetrics:
             low, high = (low, middle) if holds(error_at(np.array([middle]))) else (middle, high)
         return float(high)
 
-    rise = [
-        crossing(int((error >= level).argmax()), lambda e, level=level: e >= level)
-        for level in (-0.9, -0.1)
-    ]  # type: ignore[misc]
+    def reaches(share: float) -> float:
+        return crossing(int((error >= share - 1).argmax()), lambda e: e >= share - 1)
+
     settled = crossing(
         int(np.flatnonzero(abs(error) > band).max(initial=-1)) + 1, lambda e: abs(e) <= band
     )
     overshoot, undershoot = float(100 * max(extreme(1), 0)), float(100 * max(extreme(-1) - 1, 0))
-    return StepMetrics(final, overshoot, undershoot, rise[1] - rise[0], settled + delay)
+    return StepMetrics(final, overshoot, undershoot, reaches(0.9) - reaches(0.1), settled + delay)
 
 
 def _response(

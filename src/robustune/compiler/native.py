@@ -64,7 +64,8 @@ class NativeKernel:
 
 def _effort(schedule: Schedule, lanes: int) -> machine.Effort:
     """With one lane the vector registers are idle, and LLVM may find a use for them."""
-    if lanes == 1 and len(schedule.live) < 2500:
+    largest = max(node.size or 0 for node in schedule.live)
+    if lanes == 1 and len(schedule.live) < 2500 and largest <= 150:
         return machine.Effort.EVERYTHING
     loops = any(node.op == "loop" and (node.attr.trips or 0) > 1 for node in schedule.live)
     return machine.Effort.LOOPS if lanes == 1 and loops else machine.Effort.TIDY
@@ -89,9 +90,10 @@ def _lanes(graph: Graph, schedule: Schedule, count: int, target: machine.Target)
     """More vectors in a block hide the wait between dependent operations, but crowd the registers."""
     loops = [node for node in schedule.live if node.op == "loop" and node.attr.trips != 1]
     bodies = [(schedule.work(schedule.inside(loop)), schedule.depth(loop)) for loop in loops]
+    longest = max((work for work, _ in bodies), default=0)
 
     def cycles(vectors: int) -> float:
-        crowding = 1 + 4 / target.registers * math.log2(vectors)
+        crowding = 1 + (4 + longest / 200) / target.registers * math.log2(vectors)
         step = sum(max(4 * depth, 0.5 * work * vectors * crowding) for work, depth in bodies)
         return step * -(-count // (vectors * target.width))
 

@@ -32,10 +32,8 @@ class Quadratic(Cost):
     goal: Any = None
     u_goal: Any = None
 
-    def __post_init__(self: Any) -> None:
-        for name, value in vars(self).items():
-            if value is not None or name == "Q":
-                object.__setattr__(self, name, inputs.array(value, name))
+    def __post_init__(self) -> None:
+        _copy_fields(self)
 
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         nx = s.x.shape[0]
@@ -65,7 +63,8 @@ class Tracking(Cost):
     Q: Any
     R: Any = None
 
-    __post_init__ = Quadratic.__post_init__
+    def __post_init__(self) -> None:
+        _copy_fields(self)
 
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
         nx, ny = s.x.shape[0], s.y.shape[0]
@@ -75,6 +74,12 @@ class Tracking(Cost):
         never_negative = inputs.is_semidefinite(Q) and (not R.any() or inputs.is_semidefinite(R))
         weights = Weights(np.zeros((nx, nx)), R, np.zeros((nx, len(R))), Q)
         return Terms((form,), never_negative, None, False, weights)
+
+
+def _copy_fields(cost: Cost) -> None:
+    for name, value in vars(cost).items():
+        if value is not None or name == "Q":
+            object.__setattr__(cost, name, inputs.array(value, name))
 
 
 def _input_weight(R: np.ndarray | None, s: Step | End, name: str, plant: str) -> np.ndarray:

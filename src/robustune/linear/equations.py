@@ -95,8 +95,10 @@ def riccati_recursion(
             )
 
     def at(k: int) -> tuple[Equation, np.ndarray]:
-        *matrices, noise = (given | {name: stack[k] for name, stack in varying.items()}).values()
-        equation = _equation(*matrices, discrete=True)  # type: ignore[misc]
+        A, B, Q, R, N, noise = (
+            given | {name: stack[k] for name, stack in varying.items()}
+        ).values()
+        equation = _equation(A, B, Q, R, N, discrete=True)
         return equation, inputs.square(
             np.asarray(noise), "W", len(equation.A), "A has that many states"
         )

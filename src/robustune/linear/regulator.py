@@ -48,7 +48,7 @@ class Regulator:
         return self._policy
 
     def value(self, z: ArrayLike, k: int = 0) -> float:
-        """The least expected cost from state z at time `t[k]`; over the infinite horizon, less the average."""
+        """The least expected cost from z at time `t[k]`; over the infinite horizon, less the average."""
         P, z0, extra = self._at(k, self.P, self.z0, self._noise_cost)
         error = inputs.vector(z, "The state", len(z0), "state") - z0
         return float(error @ P @ error + extra)

@@ -108,8 +108,9 @@ class Plant:
             return Plant.linear(system.A, system.B, system.C, system.D, dt=dt, nw=nw)
         if hasattr(system, "updfcn"):
             return Plant(**foreign.equations(system, nw), dt=dt, nw=nw)
-        plant = Plant.linear(*foreign.realised(system), dt=dt, nw=nw)
-        return plant._but(equations=dataclasses.replace(plant._recipe.equations, opaque=True))  # type: ignore[call-arg]
+        A, B, C, D = foreign.realised(system)
+        equations = _linear(A, B, C, D, inputs.count(nw, "nw", 0))
+        return Plant._of(_Recipe(dataclasses.replace(equations, opaque=True), not dt, dt))
 
     @staticmethod
     def _of(recipe: _Recipe) -> Plant:

@@ -101,10 +101,9 @@ class Quadratics:
             )
             return larger
 
-        rest = map(grown, (Q, cost.R, plant.nominal.T @ cost.N, W, V, M))
-        return Regulator(
-            grown(plant.A), grown(plant.B, 1), grown(plant.C, 1), *rest, discrete=self.discrete
-        )  # type: ignore[misc]
+        Q, R, N, W, V, M = map(grown, (Q, cost.R, plant.nominal.T @ cost.N, W, V, M))
+        A, B, C = grown(plant.A), grown(plant.B, 1), grown(plant.C, 1)
+        return Regulator(A, B, C, Q, R, N, W, V, M, self.discrete)
 
     def changed(self, change: Callable[[Regulator], Regulator]) -> Quadratics:
         other = copy.copy(self)

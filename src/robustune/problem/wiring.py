@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from robustune.compiler import Backend
 from robustune.costs.cost import Cost, End, Step, Terms

@@ -57,6 +57,10 @@ class Landscape:
         held |= self.low == self.high
         return Point(theta, value, gradient, hessian, steps, ~held)
 
+    def slope(self, theta: np.ndarray) -> np.ndarray:
+        """The gradient at a trial whose value was finite."""
+        return self.objective.gradient(theta, self.horizon(theta))[1]
+
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         return self.objective.product(at.theta, at.steps, direction)[2]
 

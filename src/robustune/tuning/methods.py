@@ -42,6 +42,10 @@ class Method:
         """The fall in cost that the model predicts."""
         return -0.5 * self.gradient @ step
 
+    def corrected(self, trial: np.ndarray, step: np.ndarray) -> np.ndarray | None:
+        """A trial that fell short of its promise, moved to make up for what the model missed."""
+        return None
+
     def rejected(self) -> None:
         self.radius = self.length / 4
 
@@ -163,7 +167,16 @@ class Newton(_TrustRegion):
         if self.curvatures[0] < -1e6 * self.flat and self.length < 0.9 * self.radius:  # a saddle
             move[0] -= math.copysign(math.sqrt(self.radius**2 - self.length**2), self.slopes[0])
             self.length = self.radius
+        self.damped = shifted + damping
         return self.axes @ move
+
+    def corrected(self, trial: np.ndarray, step: np.ndarray) -> np.ndarray | None:
+        """A straight step climbs the wall of a curved valley; the same Hessian leads back down."""
+        surprise = self.landscape.slope(trial) - self.here.gradient - self.here.hessian @ step
+        move = -(surprise / self.size @ self.axes) / self.damped
+        return (
+            self.landscape.clipped(trial + self.axes @ move) if _norm(move) < self.length else None
+        )
 
     def promise(self, step: np.ndarray) -> float:
         return -(self.gradient + 0.5 * step @ self.here.hessian) @ step

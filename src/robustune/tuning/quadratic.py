@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robustune.algebra.feedback import Closed
+from robustune.algebra.feedback import Closed, Regulator
 from robustune.problem.quadratic import Quadratics
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import Method
@@ -32,6 +32,9 @@ class Exact(Landscape):
 
     def point(self, theta: np.ndarray, order: int) -> Point:
         return self._point(theta, 0, *self.quadratics.evaluate(theta, order))
+
+    def slope(self, theta: np.ndarray) -> np.ndarray:
+        return self.quadratics.evaluate(theta, 1)[1]
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         if self._hessian_at is None or self._hessian_at[0] is not at:
@@ -80,11 +83,15 @@ def quadratic(
         for tried, start in enumerate(_starts(landscape, theta, results, seed)):
             if tried > (restarts if results else max(restarts, _MOST_STARTS - 1)):
                 break
-            start = _stabilised(run, quadratics, start)
+            start = _stabilised(run, quadratics, start, hopeful=not results)
             if landscape.value(start) == math.inf:
                 failures.append(start)
-            else:
-                results.append((run.finish(landscape, start, share=1 / 4), start))
+                continue
+            if results:  # most restarts lead to a minimum already known, so look before finishing
+                start = descend(run.method(landscape), start, 1e-3, run.record, most=25).point.theta
+                if landscape.value(start) > min(found.point.value for found, _ in results):
+                    continue
+            results.append((run.finish(landscape, start, share=1 / 4), start))
     if not results:
         closest = min(failures or [run.latest], key=lambda theta: _rate(quadratics, theta))
         reason = (
@@ -135,18 +142,32 @@ def _rate(quadratics: Quadratics, theta: np.ndarray) -> float:
     return max(loop.rate for loop in quadratics.closed(theta))
 
 
-def _stabilised(run: Run, quadratics: Quadratics, theta: np.ndarray) -> np.ndarray:
+def _stabilised(run: Run, quadratics: Quadratics, theta: np.ndarray, hopeful: bool) -> np.ndarray:
+    """Under the problem's own weights, which suit its units; failing that, if `hopeful`, under unit ones."""
+    if quadratics.evaluate(theta, 0)[0] < math.inf or not math.isfinite(_rate(quadratics, theta)):
+        return theta
+    found = _eased(
+        run, quadratics.changed(lambda r: r.revealed(1e-3)), theta, 150 if hopeful else 40
+    )
+    if (
+        hopeful
+        and _rate(quadratics, found) >= 0
+        and not all(r.is_plain for r in quadratics.regulators)
+    ):
+        found = _eased(run, quadratics.changed(Regulator.plain), theta, 150)
+    return found
+
+
+def _eased(run: Run, quadratics: Quadratics, theta: np.ndarray, iterations: int) -> np.ndarray:
     """Damp every mode until the loop is stable, improve the gain, and take away what damping can go."""
-    if quadratics.evaluate(theta, 0)[0] < math.inf:
-        return theta
-    revealed, rate = quadratics.changed(lambda r: r.revealed(1e-3)), _rate(quadratics, theta)
-    if not math.isfinite(rate):
-        return theta
+    last, rate = len(run.history) + iterations, _rate(quadratics, theta)
     poles = np.concatenate([loop.loop.poles for loop in quadratics.closed(theta)])
     speed = np.median(abs(poles - 1 if quadratics.discrete else poles)) or 1.0
     damping = max(rate, 0) + (gap := max(rate, 0.1 * speed))
     for _ in range(100):
-        landscape = Exact(revealed.changed(lambda r, damping=damping: r.damped(damping)))  # type: ignore[misc]
+        if len(run.history) >= last:
+            break
+        landscape = Exact(quadratics.changed(lambda r, damping=damping: r.damped(damping)))  # type: ignore[misc]
         theta = descend(Alternating(landscape), theta, 1e-3, run.record, most=3).point.theta
         if damping - _rate(quadratics, theta) < 1.5 * gap:  # slow going, so use the curvature
             theta = run.rough(landscape, theta)
@@ -174,12 +195,13 @@ def _away_from_the_edge(
         return None
     status = (
         "not converged: the lowest cost lies on the edge of stability, in a mode that no start excites "
-        f"or the cost ignores. This policy is kept strictly inside it; {MORE_STARTS}, or weight on every state"
+        f"or the cost ignores. This policy is kept strictly inside it; {MORE_STARTS}, "
+        "or weight on every state"
     )
     return Verdict(damped, 0, False, status)
 
 
 def _is_singular(moment: np.ndarray, C: np.ndarray) -> bool:
     """Whether the outputs move in fewer directions than they could."""
-    sizes = np.sqrt(np.where(moment.diagonal() > 0, moment.diagonal(), 1))
+    sizes = np.sqrt(np.where(moment.diagonal() > 1e-24 * moment.max(), moment.diagonal(), np.inf))
     return bool(np.linalg.matrix_rank(moment / sizes / sizes[:, None]) < np.linalg.matrix_rank(C))

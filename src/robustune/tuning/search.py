@@ -96,14 +96,8 @@ def descend(
             return Found(here, Stop.BUDGET)
         trial = _better(method, here) if crawling < 8 else None
         if trial is None:
-            # An exact fit has a cost of pure rounding, but its parameters no longer move.
-            exact = method.sees_curvature and remaining <= 2 * abs(here.value)
-            still = (
-                exact and abs(method.solve(method.gradient)).max() <= 1e-10 * abs(here.theta).max()
-            )
             return Found(
-                here,
-                Stop.MINIMUM if still or remaining <= tolerance * abs(here.value) else Stop.STALLED,
+                here, Stop.MINIMUM if _is_at_rest(method, here, tolerance) else Stop.STALLED
             )
         there = landscape.point(trial, method.order)
         slight = not landscape.is_smooth and here.value - there.value < min(
@@ -111,6 +105,20 @@ def descend(
         )
         here, taken, crawling = there, taken + 1, crawling + 1 if slight else 0
         allowed = go_on(here)
+
+
+def _is_at_rest(method: Method, here: Point, tolerance: float) -> bool:
+    """Whether a point from which no step helps, not even along negative curvature, is a minimum."""
+    if not method.sees_curvature:
+        return False
+    newton = method.solve(method.gradient)
+    if abs(method.gradient @ newton) <= 2 * tolerance * abs(here.value):
+        return True
+    # An exact fit has a cost of pure rounding, but its parameters no longer move.
+    return (
+        0 <= method.remaining() <= 2 * here.value
+        and abs(newton).max() <= 1e-10 * abs(here.theta).max()
+    )
 
 
 def _better(method: Method, here: Point) -> np.ndarray | None:
@@ -126,6 +134,7 @@ def _better(method: Method, here: Point) -> np.ndarray | None:
         ):
             return None
         value = landscape.value(trial, bound=here.value) if promise > 0 else math.inf
+        trial, value = _corrected(method, trial, value, goal=here.value - 0.75 * promise)
         if here.value - value >= 1e-4 * promise > 0:
             break
         method.rejected()
@@ -142,6 +151,18 @@ def _better(method: Method, here: Point) -> np.ndarray | None:
             trial, value, stretch = further, lower, 2 * stretch
     method.accepted(share, stretch)
     return trial
+
+
+def _corrected(
+    method: Method, trial: np.ndarray, value: float, goal: float
+) -> tuple[np.ndarray, float]:
+    step = trial - method.here.theta
+    for _ in range(3):
+        mended = method.corrected(trial, step) if goal < value < math.inf else None
+        if mended is None or not (lower := method.landscape.value(mended, bound=value)) < value:
+            break
+        trial, value = mended, lower
+    return trial, value
 
 
 def _polished(method: Method, here: Point) -> Point:

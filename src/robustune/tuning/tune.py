@@ -39,7 +39,7 @@ def tune(
         max_iterations: 500 for the Newton methods by default, 5,000 for quasi-Newton and 20,000 for
             gradient descent.
         restarts: How many random starts a linear-quadratic problem tries after the given one. Each
-            adds as much again to the default `max_iterations`.
+            adds half as much again to the default `max_iterations`.
         seed: Of those starts.
         progress: Whether a run longer than a second shows its progress, in a terminal.
 
@@ -59,7 +59,10 @@ def tune(
     budget, restarts = _METHODS[method].most_iterations, inputs.count(restarts, "restarts", 0)
     plan: ByRollouts | ByLyapunov = ByRollouts(objective, problem.steps)
     if problem._quadratics:
-        plan, budget = ByLyapunov(problem._quadratics, restarts, seed), budget * (1 + restarts)
+        plan, budget = (
+            ByLyapunov(problem._quadratics, restarts, seed),
+            budget + restarts * budget // 2,
+        )
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     theta = np.clip(parameters.theta, parameters.low, parameters.high)
     run = Run(
