@@ -121,3 +121,15 @@ def test_step_times_of_a_lag_and_of_an_integrator():
             [-3, np.log(9), 2 + np.log(50)],
             atol=tolerance,
         )
+
+
+@pytest.mark.parametrize("delay", [0, 0.1])
+def test_inputs_that_share_a_chain_of_integrators(delay):
+    A, B, K = np.eye(4, k=1), np.eye(4)[:, [3, 3]], np.array([[0.5, 2, 3, 2]] * 2)
+    found = rt.margins(rt.Plant.linear(A, B, dt=0).with_delay(delay), Linear(K))
+    omega = np.linspace(0.01, 20, 400_000)
+    one = np.polyval(K[0, ::-1], 1j * omega) / omega**4 * np.exp(-1j * omega * delay)
+    L = one / (1 + one)
+    crossed = L[:-1][np.diff(abs(L) > 1)]
+    assert len(found.loops[0].gain_crossovers) == len(crossed)
+    assert found.phase_deg == pytest.approx(np.degrees(abs(np.angle(-crossed)).min()), abs=0.05)

@@ -165,3 +165,32 @@ def test_no_controller_of_full_order_beats_lqg(dt, form):
         0 * policy.A, 0 * policy.B, 0 * policy.C, 0 if policy.D.any() else None
     )
     assert_allclose(rt.tune(rt.Problem(plants=noisy(dt), policy=zero, **shared)).cost, best.value)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: rt.lqr(SLIDES, UNIT, duration=1, terminal=Quadratic(1, goal=[2, 0])),
+            "terminal.goal",
+        ),
+        (lambda: rt.lqr(SLIDES, Quadratic(1, 1, u_goal=3)), "cost.u_goal"),
+        (lambda: rt.lqr(SLIDES, UNIT, duration=1).q([1, 0], 0, k=10), "from 0 to 9"),
+        (lambda: rt.linear.kalman(SLIDES, rt.Noise(measurement=1)), "gets no process noise"),
+        (
+            lambda: rt.linear.kalman(
+                rt.Plant.linear(A, B, [1, 0], dt=0.1), rt.Noise(measurement=1)
+            ),
+            "no process",
+        ),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_a_badly_scaled_dual_program():
+    cost = Quadratic([1e6, 1], 1e-3)
+    program = rt.linear.sdp(SLIDES, cost, NOISE, form="dual")
+    assert_allclose(program.average_cost, rt.lqr(SLIDES, cost, noise=NOISE).average_cost, rtol=1e-4)

@@ -69,6 +69,8 @@ def test_a_rounding_error_in_Q_is_no_obstacle():
         (care, (np.diag([1, -1]), [0, 1], 1, 1), r"mode at \+1 is not stable, and no input"),
         (dare, (np.diag([1, 0.5]), [0, 1], 1, 1), r"mode at \+1 is not stable"),
         (dare, (1, 1, 0, 1), "costs nothing"),
+        (dare, ([[1, 0], [1, 1]], [1, 0], 0, 1), "costs nothing"),
+        (care, (np.diag(np.arange(1, 15)), np.ones(14), 1, 1), "ill-conditioned"),
         (care, ([[0, 1], [-4, 0]], [0, 1], 0, 1), r"± 2j .* costs nothing"),
         (care, (1, 1, 1, 0), "R is singular"),
         (care, (0, 1, -1, 1), "no lower limit"),

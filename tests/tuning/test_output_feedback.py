@@ -154,3 +154,15 @@ def test_compleib_from_no_feedback():
             assert_allclose(result.cost, np.trace(P), rtol=1e-5)
             near += result.cost <= 1.001 * baseline[case["name"]]
     assert near >= 93
+
+
+@pytest.mark.parametrize("dt", [0, 0.1])
+def test_one_start_leaves_a_second_axis_with_sensible_gains(dt):
+    plant = rt.Plant.linear(np.kron(np.eye(2), np.eye(2, k=1)), np.eye(4)[:, [1, 3]], dt=0)
+    plant, cost = plant.sampled(dt) if dt else plant, Quadratic(1, 1)
+    result = rt.tune(
+        rt.Problem(plants=plant, policy=Linear(np.zeros((2, 4))), cost=cost, starts=np.eye(4)[:1])
+    )
+    assert result.converged
+    assert "more starts" in result.status
+    assert_allclose(result.policy.K, rt.lqr(plant, cost).K, atol=1e-4)

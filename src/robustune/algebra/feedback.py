@@ -37,11 +37,13 @@ class Regulator:
         return replace(self, A=self.A - rate * np.eye(len(self.A)))
 
     def revealed(self, share: float) -> Regulator:
-        """With every state excited, and costed, by this share of the average."""
-        Q, W = (
-            X + share * (abs(X.diagonal()).mean() or 1) * np.eye(len(X)) for X in (self.Q, self.W)
-        )
-        return replace(self, Q=Q, W=W)
+        """With every state excited and costed: where one is not, all gain this share of the average."""
+
+        def raised(X: np.ndarray) -> np.ndarray:
+            floor = share * (abs(X.diagonal()).mean() or 1) * (np.linalg.matrix_rank(X) < len(X))
+            return X + floor * np.eye(len(X))
+
+        return replace(self, Q=raised(self.Q), W=raised(self.W))
 
     def plain(self) -> Regulator:
         """With unit weights and unit starts."""

@@ -54,7 +54,7 @@ class Equation(NamedTuple):
                     break
             if best is None or not best.residual <= _ACCEPTABLE or self._is_marginal(best):
                 raise ValueError(
-                    f"The Riccati equation has no stabilising solution: {self._cause(best)}."
+                    f"The Riccati equation has no stabilising solution to give: {self._cause(best)}."
                 )
         return Solution(best.P, best.K, best.residual)
 
@@ -115,8 +115,12 @@ class Equation(NamedTuple):
         terms = self._terms(trial.P, trial.K, self.gain_terms(trial.P)[1])
         rounding = _EPSILON * sum(abs(term.diagonal()) for term in terms)
         shift = trial.loop.cost(np.diag(rounding + abs(trial.error.diagonal())))
-        moved = Lyapunov.of(self.A - self.B @ self.gain(trial.P - shift), self.discrete)
-        return not moved.clearance > 0.7 * trial.loop.clearance
+        # Towards a marginal solution, each of Newton's steps still takes a share of the distance left.
+        newton = trial.loop.cost(self._precise_error(trial))
+        return not all(
+            self._trial(P).loop.clearance > share * trial.loop.clearance
+            for P, share in ((trial.P - shift, 0.7), (trial.P + newton, 0.95))
+        )
 
     def _routes(self) -> Iterator[Callable[[], np.ndarray]]:
         yield self._doubling if self.discrete else self._hamiltonian
@@ -178,7 +182,7 @@ class Equation(NamedTuple):
         for mode in np.linalg.eigvals(self.A):
             outside = abs(mode) - 1 if self.discrete else mode.real / (_size(self.A) or 1)
             shifted = self.A - mode * np.eye(len(self.A))
-            if outside > -1e-7 and _loses_rank(shifted, self.B):
+            if outside > (-1e-10 if self.discrete else -1e-15) and _loses_rank(shifted, self.B):
                 return f"the mode at {_shown(mode)} is not stable, and no input moves it"
             if abs(outside) < 1e-7 and not self.N.any() and _loses_rank(shifted.T, self.Q):
                 return (
@@ -187,13 +191,17 @@ class Equation(NamedTuple):
                 )
         if not self.discrete and np.linalg.matrix_rank(self.R) < len(self.R):
             return "R is singular, so in continuous time the best gain is infinite. Give each input a cost"
-        if best is not None and best.residual > _ACCEPTABLE:
-            return f"the best found has a residual of {best.residual:.0e}. Rescale the states"
         joint = np.linalg.eigvalsh(np.block([[self.Q, self.N], [self.N.T, self.R]]))
-        unbounded = ", or the cost, which is indefinite, has no lower limit" * bool(
-            joint[0] < -1e-12 * joint[-1]
-        )
-        return f"the optimal loop is marginal, with a pole on the stability boundary{unbounded}"
+        marginal = "the optimal loop is marginal, with a pole on the stability boundary"
+        if joint[0] < -1e-12 * joint[-1] or joint[-1] < 0:
+            return f"the cost is indefinite, and either it has no lower limit or {marginal}"
+        if np.linalg.matrix_rank(self.R) < len(self.R):
+            return (
+                f"R is singular, and either R + B'PB is too, so that no gain is best, or {marginal}"
+            )
+        if best is None or best.residual > _ACCEPTABLE:
+            return "the equation is too ill-conditioned, as when the inputs barely reach some mode"
+        return marginal
 
 
 def _solve(M: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +77,11 @@ class LinearLoop:
         P = System(m.A, m.B, m.C, np.zeros((len(m.C), plant.nu)))
         self._plant, self.controller = Response(P, self.dt), Response(K, self.dt)
         self.system = L = P.then(K)
-        self.poles = np.concatenate([np.linalg.eigvals(L.A), np.linalg.eigvals(L.A - L.B @ L.C)])
+        closed = L.A - L.B @ L.C
+        each_opened = [closed + np.outer(b, c) for b, c in zip(L.B.T, L.C, strict=True)]
+        self.poles = np.linalg.eigvals(
+            [L.A, closed, *each_opened[: len(L.C) * (len(L.C) > 1)]]
+        ).ravel()
         if self.delay:
             L = System.delay(self.delay, self._sections(), plant.nu).then(L)
         self.stable &= Lyapunov.of(L.A - L.B @ L.C, bool(self.dt)).stable
@@ -87,6 +92,22 @@ class LinearLoop:
     def __call__(self, omega: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             return self.controller(omega) @ self.plant(omega)
+
+    def opened_at(self, i: int) -> Callable[[np.ndarray], np.ndarray]:
+        """The loop through input i. The others are closed in state space, where nothing cancels."""
+        A, B, C, _ = self.system
+        if len(C) == 1:
+            return lambda omega: self(omega)[:, 0, 0]
+        others = np.delete(B, i, axis=1) @ np.delete(C, i, axis=0)
+        if not self.delay:
+            response = Response(System(A - others, B[:, [i]], C[[i]], np.zeros((1, 1))), self.dt)
+            return lambda omega: response(omega)[:, 0, 0]
+
+        def at(s: complex) -> complex:
+            lag = np.exp(-s * self.delay)
+            return lag * C[i] @ np.linalg.solve(s * np.eye(len(A)) - A + lag * others, B[:, i])
+
+        return lambda omega: np.array([at(1j * w) for w in omega], complex)
 
     def frequencies(self) -> np.ndarray:
         """Logarithmic, dense around lightly damped poles and zeros, and even where delay turns the phase."""

@@ -46,7 +46,7 @@ def margins(plant: Plant, policy: Policy, *, at: ArrayLike | None = None) -> Mar
     loop = LinearLoop(plant, policy, at)
     omega = loop.frequencies()
     with np.errstate(all="ignore"):
-        each = tuple(_of_one(loop, _opened_at(loop, i), omega) for i in range(plant.nu))
+        each = tuple(_of_one(loop, loop.opened_at(i), omega) for i in range(plant.nu))
     phases = [one.phase_deg for one in each]
     return Margins(
         stable=loop.stable,
@@ -58,16 +58,6 @@ def margins(plant: Plant, policy: Policy, *, at: ArrayLike | None = None) -> Mar
         phase_crossovers=np.unique(np.concatenate([one.phase_crossovers for one in each])),
         loops=each,
     )
-
-
-def _opened_at(loop: LinearLoop, i: int) -> Curve:
-    def response(omega: np.ndarray) -> np.ndarray:
-        L = loop(omega)
-        rest = np.delete(np.arange(L.shape[1]), i)
-        others = np.linalg.solve(np.eye(len(rest)) + L[:, rest[:, None], rest], L[:, rest, i, None])
-        return L[:, i, i] - (L[:, None, i, rest] @ others)[:, 0, 0]
-
-    return response
 
 
 def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
@@ -127,7 +117,8 @@ def _with_extremes(curve: Curve, omega: np.ndarray) -> np.ndarray:
 def _roots(curve: Curve, omega: np.ndarray) -> np.ndarray:
     """Every change of sign, even a pair that lies between two points of the grid."""
     omega = _with_extremes(curve, omega)
-    above = curve(omega) > 0
+    values = curve(omega)
+    omega, above = omega[abs(values) > 1e-12], values[abs(values) > 1e-12] > 0  # not mere rounding
     changes = np.flatnonzero(above[:-1] != above[1:])
     low, high = omega[changes], omega[changes + 1]
     for _ in range(12 if len(changes) else 0):

@@ -216,12 +216,12 @@ def _needed(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> set[core.Var]:
 
 def _structure(item: Any) -> Any:
     """A value that is equal for two programs only if they and their derivatives compute the same."""
-    if isinstance(item, core.ClosedJaxpr):
-        return _structure(item.jaxpr), [np.asarray(const).tobytes() for const in item.consts]
     if isinstance(item, tuple):
         return [_structure(part) for part in item]
-    if not isinstance(item, core.Jaxpr):
+    if not isinstance(item, core.Jaxpr | core.ClosedJaxpr):
         return item.tobytes() if isinstance(item, np.ndarray) else item
+    consts = [np.asarray(const).tobytes() for const in getattr(item, "consts", ())]
+    item = getattr(item, "jaxpr", item)
     names: dict[core.Var, int] = {}
 
     def atoms(listed: Sequence[Any]) -> list[Any]:
@@ -235,7 +235,7 @@ def _structure(item: Any) -> Any:
 
     inputs = atoms([*item.constvars, *item.invars])
     steps = [(e.primitive, atoms([*e.invars, *e.outvars]), _options(e)) for e in item.eqns]
-    return inputs, steps, atoms(item.outvars)
+    return consts, inputs, steps, atoms(item.outvars)
 
 
 def _options(equation: core.JaxprEqn) -> Any:

@@ -14,6 +14,16 @@ from robustune.policies import StateSpace
 from robustune.problem.noise import Noise
 from robustune.problem.open_loop import OpenLoop
 
+_IN_AN_ESTIMATORS_WORDS = {
+    "no input moves it": "no output sees it",
+    "the inputs barely reach": "the outputs barely see",
+    "costs nothing": "gets no process noise",
+    "weight in Q": "process noise",
+    "Give each input a cost": "Give each output some measurement noise",
+    "R is singular": "the measurement noise is singular",
+    "R + B'PB": "that of the innovation",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Kalman:
@@ -31,10 +41,10 @@ def kalman(plant: Plant, noise: Noise) -> Kalman:
     try:
         dual = Equation(m.A.T, m.C.T, W, V, cross, bool(plant.dt)).solve()
     except ValueError as error:
-        raise ValueError(
-            "There is no stable estimator. In its equation the inputs are the outputs, Q is the "
-            f"process noise and R the measurement noise. {error}"
-        ) from None
+        cause = str(error).partition(": ")[2]
+        for regulators, estimators in _IN_AN_ESTIMATORS_WORDS.items():
+            cause = cause.replace(regulators, estimators)
+        raise ValueError(f"There is no stable estimator: {cause}") from None
     M = np.linalg.solve(m.C @ dual.P @ m.C.T + V, m.C @ dual.P).T if plant.dt else None
     return Kalman(dual.K.T, M, dual.P)
 

@@ -64,6 +64,8 @@ class Regulator:
         return self.value(z, k) + float(miss @ curvature @ miss)
 
     def _at(self, k: int, *arrays: Any) -> list[Any]:
+        if self.t is not None and not 0 <= k < len(arrays[0]):
+            raise ValueError(f"k is {k}, but it must be from 0 to {len(arrays[0]) - 1}.")
         return [array if self.t is None else array[k] for array in arrays]
 
     def __repr__(self) -> str:
@@ -99,16 +101,23 @@ def lqr(
         raise ValueError(
             "lqr measures the state exactly. For measurement noise, use linear.lqg or tune."
         )
+    follows = along is not None
     if along is None and loop.time_varying and duration is not None and plant.dt:
         steps = inputs.steps(duration, plant.dt)
         point = inputs.vector(_first(at, weighted.goal, 0), "at", loop.core.start_size, "state")
         held = inputs.vector(_first(weighted.u_goal, 0), "u_goal", plant.nu, "input")
         along = np.tile(point, (steps + 1, 1)), np.tile(held, (steps, 1))
     if along is not None:
+        if follows and any(goal is not None for goal in (at, *weighted[1:])):
+            raise ValueError(
+                "With `along` the cost is on deviations from it. Leave out `at`, `goal` and `u_goal`."
+            )
         m, z0, u0, y0 = _trajectory(loop, along, duration)
         return _discrete(loop, weighted, terminal, noise, m, (z0, u0, y0))
     rest = resting(loop, _first(at, weighted.goal), weighted.u_goal, hold_state=True)
     m = loop.at(rest.z, rest.u)[0]
+    _require_aimed_at(weighted.goal, rest.x, "cost.goal")
+    _require_aimed_at(weighted.u_goal, rest.u, "cost.u_goal")
     if duration is not None and plant.dt:
         steps = inputs.steps(duration, plant.dt)
         z0, u0, y0 = (np.broadcast_to(v, (steps + 1, len(v))) for v in (rest.z, rest.u, rest.y))
@@ -116,7 +125,7 @@ def lqr(
     equation, W = weighted.equation(m, bool(plant.dt)), noise.moments(m.G, m.H, "plant")[0]
     if duration is not None:
         t = np.linspace(0, inputs.number(duration, "duration", positive=True), _TIMES)
-        P, extra = _riccati_flow(equation, _last_weight(loop, terminal, m), W, t)
+        P, extra = _riccati_flow(equation, _last_weight(loop, terminal, m, rest.z), W, t)
         z0, u0, R = (np.broadcast_to(v, (_TIMES, *v.shape)) for v in (rest.z, rest.u, equation.R))
         why = "A gain that varies in continuous time cannot run. Use plant.sampled(dt)."
         return Regulator(np.array([equation.gain(p) for p in P]), P, z0, u0, t, None, extra, R, why)
@@ -133,6 +142,16 @@ def lqr(
 
 def _first(*choices: Any) -> Any:
     return next((choice for choice in choices if choice is not None), None)
+
+
+def _require_aimed_at(goal: np.ndarray | None, held: np.ndarray, name: str) -> None:
+    if goal is not None and not np.allclose(
+        inputs.vector(goal, name, len(held), "entry"), held, 1e-4, 1e-9
+    ):
+        raise ValueError(
+            f"{name} is {goal}, but lqr weighs deviations from its operating point, where that is {held}. "
+            "Make them agree, or use tune."
+        )
 
 
 def _require_minimum(curvature: np.ndarray) -> np.ndarray:
@@ -162,16 +181,19 @@ def _trajectory(loop: OpenLoop, along: Any, duration: float | None) -> tuple[Any
         raise ValueError(
             f"duration is {duration:g} s, but the trajectory lasts {len(u) * dt:g} s. Leave it out."
         )
+    if hasattr(along, "t") and not math.isclose(along.t[1], dt, rel_tol=1e-9):
+        raise ValueError(f"along was simulated at dt={along.t[1]:g}, but the plant has dt={dt:g}.")
     m, _, y, _ = loop.along(x[:-1], u)
     return m, x, u, y
 
 
-def _last_weight(loop: OpenLoop, terminal: Any, m: Matrices) -> np.ndarray:
-    Q = (
-        Weighted.of(loop, terminal, "terminal").equation(m, True).Q
-        if terminal is not None
-        else 0 * m.A
-    )
+def _last_weight(loop: OpenLoop, terminal: Any, m: Matrices, z: np.ndarray) -> np.ndarray:
+    if terminal is None:
+        return np.zeros((len(z), len(z)))
+    weighted = Weighted.of(loop, terminal, "terminal")
+    if weighted.goal is not None:
+        _require_aimed_at(weighted.goal, loop.at(z, np.zeros(loop.ports.nu))[3], "terminal.goal")
+    Q = weighted.equation(m, True).Q
     return Q[-1] if Q.ndim == 3 else Q
 
 
@@ -187,7 +209,7 @@ def _discrete(
     W = m.G @ noise.covariance("process", loop.core.nw, "plant") @ m.G.swapaxes(-1, -2)
     A, B, Q, R, N, _ = weighted.equation(m, True)
     found = riccati_recursion(
-        A, B, Q, R, N, steps=len(u0), terminal=_last_weight(loop, terminal, m), W=W
+        A, B, Q, R, N, steps=len(u0), terminal=_last_weight(loop, terminal, m, z0[-1]), W=W
     )
     t, policy = np.arange(len(z0)) * loop.ports.dt, _policy(loop.ports, found.K, m.C, u0, y0)
     return Regulator(found.K, found.P, z0, u0, t, None, found.noise_cost, found.curvature, policy)

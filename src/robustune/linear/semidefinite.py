@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,10 @@ def sdp(plant: Plant, cost: Any, noise: Noise, *, form: str = "primal") -> Progr
     m = linear_matrices(loop, "sdp")
     e = Weighted.of(loop, cost).equation(m, bool(plant.dt))
     W, (n, nu) = noise.moments(m.G, m.H, "plant")[0], m.B.shape
+    if noise.measurement is not None:
+        raise ValueError(
+            "sdp measures the state exactly. For measurement noise, use linear.lqg or tune."
+        )
     if n > _MOST_STATES:
         raise ValueError(
             f"The plant has {n} states, and sdp takes at most {_MOST_STATES}. Use lqr."
@@ -76,15 +81,22 @@ def sdp(plant: Plant, cost: Any, noise: Noise, *, form: str = "primal") -> Progr
             noise_unit * S.value,
         )
         K = -np.linalg.solve(covariance[:n, :n], covariance[:n, n:]).T
-    if not Lyapunov.of(m.A - m.B @ K, bool(plant.dt)).stable:
-        raise ValueError("The program's gain is not stabilising. Use lqr, which names the cause.")
-    return Program(K, P, covariance, float(cost_unit * noise_unit * value))
+    closed, both = Lyapunov.of(m.A - m.B @ K, bool(plant.dt)), np.vstack([np.eye(n), -K])
+    average = float(cost_unit * noise_unit * value)
+    if not closed.stable or not np.isclose(
+        np.vdot(closed.cost(both.T @ joint @ both), W), average, 1e-4, 0
+    ):
+        raise ValueError(
+            "The program's gain does not achieve its cost: the problem is badly scaled. Use lqr."
+        )
+    return Program(K, P, covariance, average)
 
 
 def _solved(cp: Any, objective: Any, constraint: Any) -> float:
     program = cp.Problem(objective, [constraint])
-    program.solve(solver=cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
-    if program.status != cp.OPTIMAL:
+    with warnings.catch_warnings(action="ignore"):  # the answer is checked by its gain's true cost
+        program.solve(solver=cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
+    if program.status not in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE):
         raise ValueError(
             f"The semidefinite program is {program.status}: the plant cannot be stabilised, or is "
             "badly scaled. lqr names the cause."

@@ -60,6 +60,10 @@ class Quadratics:
             self._regulator(wiring, i, starts, row, noise) for i, row in enumerate(weights)
         ]
         self.regulators = [regulator.damped(self.discount_rate) for regulator in self.undamped]
+        self.has_few_starts = noise.start is None and not noise.persists
+        self.has_few_starts &= starts is not None and bool(
+            np.linalg.matrix_rank(starts) < starts.shape[1]
+        )
         self._latest: tuple[bytes, list[Closed]] = b"?", []
 
     def _regulator(

@@ -103,12 +103,7 @@ def quadratic(
     best, start = max(ties, key=lambda result: result[0].stop.converged)
     if best.stop is Stop.BUDGET and not run.is_spent:
         best = run.finish(landscape, best.point.theta)
-    if inside := _away_from_the_edge(run, quadratics, best, start):
-        return inside
-    unseen = all(
-        _is_singular(loop.outputs, loop.regulator.C) for loop in quadratics.closed(best.point.theta)
-    )
-    return Verdict.on(best, f"; but some mode is excited by no start, so {MORE_STARTS}" * unseen)
+    return _with_every_mode_weighed(run, quadratics, best, start) or Verdict.on(best)
 
 
 def _has_one_minimum(quadratics: Quadratics) -> bool:
@@ -179,29 +174,35 @@ def _eased(run: Run, quadratics: Quadratics, theta: np.ndarray, iterations: int)
     return theta
 
 
-def _away_from_the_edge(
+def _with_every_mode_weighed(
     run: Run, quadratics: Quadratics, found: Found, start: np.ndarray
 ) -> Verdict | None:
-    """If a mode that the starts or the cost miss has been left all but unstable, weigh it a little."""
+    """Where the starts or the cost miss a mode, the cost cannot settle its gains. A little weight can."""
 
     def clearance(theta: np.ndarray) -> float:
         return min(loop.loop.clearance for loop in quadratics.closed(theta))
 
-    if clearance(found.point.theta) > 1e-6 or run.is_spent:
+    def misses_a_mode(theta: np.ndarray, share: float) -> bool:
+        rank = np.linalg.matrix_rank
+        return quadratics.has_few_starts and all(
+            rank(loop.outputs, rtol=share) < rank(loop.regulator.C)
+            for loop in quadratics.closed(theta)
+        )
+
+    theta, stalled = found.point.theta, quadratics.has_few_starts and found.stop is Stop.STALLED
+    if run.is_spent or not (stalled or clearance(theta) < 1e-6 or misses_a_mode(theta, 1e-9)):
         return None
-    revealed = Exact(quadratics.changed(lambda r: r.revealed(1e-5)))
-    damped = run.finish(revealed, start).point.theta
-    if clearance(damped) < 30 * clearance(found.point.theta):
+    weighed = run.finish(Exact(quadratics.changed(lambda r: r.revealed(1e-5))), start)
+    damped = weighed.point.theta
+    if quadratics.evaluate(damped, 0)[0] <= found.point.value + 1e-8 * abs(found.point.value):
+        if not misses_a_mode(damped, 1e-9):
+            return None
+        return Verdict.on(weighed, f"; but some mode is excited by no start, so {MORE_STARTS}")
+    if clearance(damped) < 30 * clearance(theta):
         return None
     status = (
         "not converged: the lowest cost lies on the edge of stability, in a mode that no start excites "
         f"or the cost ignores. This policy is kept strictly inside it; {MORE_STARTS}, "
-        "or weight on every state"
+        "or weight on every state and plant"
     )
     return Verdict(damped, 0, False, status)
-
-
-def _is_singular(moment: np.ndarray, C: np.ndarray) -> bool:
-    """Whether the outputs move in fewer directions than they could."""
-    sizes = np.sqrt(np.where(moment.diagonal() > 1e-24 * moment.max(), moment.diagonal(), np.inf))
-    return bool(np.linalg.matrix_rank(moment / sizes / sizes[:, None]) < np.linalg.matrix_rank(C))

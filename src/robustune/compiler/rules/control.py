@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
@@ -35,10 +36,26 @@ _LONGEST_UNROLLED = 64
 
 
 @rule(
-    "jit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"
+    "jit",
+    "closed_call",
+    "core_call",
+    "eval_jaxpr",
+    "remat2",
+    "checkpoint",
+    "custom_jvp_call",
+    "custom_vjp_call",
 )
 def _call(site: Site, *operands: Tensor) -> list[Tensor]:
     return site.lowering.call(site.params.get("call_jaxpr") or site.params["jaxpr"], operands)
+
+
+@rule("call_hi_primitive")
+def _composite(site: Site, *operands: Tensor) -> list[Tensor]:
+    """A primitive that brings its own definition, as `searchsorted` does after JAX 0.10."""
+    primitive = site.params["_prim"]
+    return site.expand(
+        lambda *args: primitive.expand(*jax.tree.unflatten(primitive.in_tree, args)), *operands
+    )
 
 
 @rule("cond")
@@ -130,9 +147,11 @@ def _scan(site: Site, *operands: Tensor) -> list[Tensor]:
 class _Scan:
     def __init__(self, site: Site, operands: Sequence[Tensor]) -> None:
         self.site, self.length = site, site.params["length"]
-        self.consts, self.firsts, self.inputs = split(
-            operands, site.params["num_consts"], site.params["num_carry"]
-        )
+        if "ft_in" in site.params:  # how JAX counts them after 0.10
+            consts, carries, _ = map(len, site.params["ft_in"].unpack())
+        else:
+            consts, carries = site.params["num_consts"], site.params["num_carry"]
+        self.consts, self.firsts, self.inputs = split(operands, consts, carries)
         self.outputs = site.results[len(self.firsts) :]
 
     def position(self, count: Index) -> Index:

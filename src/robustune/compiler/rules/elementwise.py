@@ -51,6 +51,7 @@ def elementwise(
     """`fn` of matching elements. An operand's axes of length 1 are broadcast."""
     graph = operands[0].graph
     if unroll:
+        operands = [t.settled() for t in operands]  # a long computation stays a loop
         nodes = [fn(*args) for args in np.broadcast(*[t.nodes for t in operands])]
         return Scalars(graph, objects(nodes, shape), kind)
     if all(isinstance(t, Splat) or t.size == 1 for t in operands):
@@ -160,6 +161,9 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "abs": abs,
     "sign": lambda x: select(x > 0, x.like(1), select(x < 0, -1, x)),
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1.0 + x) * (1.0 - x),
+    "fmuladd": lambda a, b, c: a * b + c,
+    "polynomial": lambda x, *terms: functools.reduce(lambda y, c: y * x + c, terms[::-1]),
     "sqrt": elementary.sqrt,
     "rsqrt": lambda x: 1.0 / elementary.sqrt(x),
     "floor": lambda x: exact(x).apply("floor"),

@@ -26,6 +26,7 @@ from robustune.compiler.tensors import (
 )
 
 _MOST_TERMS = 400
+_LONGEST_SUM = 48
 
 
 @rule("dot_general")
@@ -41,7 +42,8 @@ def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
         return convert(x, site.dtype) * convert(y, site.dtype)
 
     used_a, used_b = _non_zeros(a), _non_zeros(b)
-    if (used_a.sum(1) * used_b.sum(1)).sum() > _MOST_TERMS:
+    long = a.shape[2] > _LONGEST_SUM and used_a.all() and used_b.all()
+    if long or (used_a.sum(1) * used_b.sum(1)).sum() > _MOST_TERMS:
         sparse = [used.sum() <= min(_MOST_TERMS, used.size / 3) for used in (used_a, used_b)]
         if a.shape[0] == 1 and any(sparse):
             return _by_lines(site, a, b, term, sparse_first=not sparse[1])
