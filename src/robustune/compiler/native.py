@@ -93,7 +93,7 @@ def _lanes(graph: Graph, schedule: Schedule, count: int, target: machine.Target)
     longest = max((work for work, _ in bodies), default=0)
 
     def cycles(vectors: int) -> float:
-        crowding = 1 + (4 + longest / 200) / target.registers * math.log2(vectors)
+        crowding = 1 + (2 + (longest / 200) ** 2) / target.registers * math.log2(vectors)
         step = sum(max(4 * depth, 0.5 * work * vectors * crowding) for work, depth in bodies)
         return step * -(-count // (vectors * target.width))
 
