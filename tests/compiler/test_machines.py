@@ -104,3 +104,20 @@ for i in range(300):
 @pytest.mark.skipif(sys.platform != "linux", reason="lays out Linux's address space")
 def test_code_reaches_its_constants_when_free_pages_lie_gigabytes_apart():
     assert subprocess.run([sys.executable, "-c", FRAGMENTED]).returncode == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emits x86 code")
+@pytest.mark.parametrize("count", [1, 3, 70])
+def test_code_for_avx_512_is_emitted(monkeypatch, count):
+    compiler.compile(jnp.exp, (None,))(0.0)  # LLVM's targets are set up on first use
+    target, emitted = machine.Target(machine.host().triple, "skylake-avx512", "+avx512f"), []
+
+    def emit_only(*args):
+        emitted.append(machine.object_code(*args))
+        return machine.Function(None, None)
+
+    monkeypatch.setattr(machine, "host", lambda: target)
+    monkeypatch.setattr(machine, "load", emit_only)
+    for size in (3, 24):
+        compiler.compile(workload, (0, None)).bind(normal(count, size), normal(size, size))
+    assert [code[:4] for code in emitted] == [b"\x7fELF"] * 2

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # caller only waits, since Python cannot handle a signal while its thread is inside a kernel.
 _WORTH_SHARING = 1_000_000
 _WORTH_WATCHING = 100_000_000
+_MOST_KEPT = 2**28  # bytes that a thread holds on to between calls
 _NEXT, _STOP = int(Control.NEXT), int(Control.STOP)
 
 
@@ -95,7 +96,10 @@ class Job:
             scratch.reserve(self.scratch_bytes)
         if tape.size < tape_bytes:
             tape.reserve(tape_bytes)
-        return self.kernel(self.address, scratch.address, tape.address, tape.size)
+        status = self.kernel(self.address, scratch.address, tape.address, tape.size)
+        if tape.size + scratch.size > _MOST_KEPT:
+            _WORKSPACE.memory = _Memory(), _Memory()
+        return status
 
     def _share(self, threads: int, tape_bytes: int, watch: bool) -> int:
         pool, helpers = _pool(os.getpid()), []

@@ -198,7 +198,7 @@ class Problem:
     def _steps_to_settle(self, theta: np.ndarray) -> int:
         """0 if the total is infinite."""
         outcome = settle(self._objective, theta)
-        if outcome.ending in (Ending.COSTLY_REST, Ending.STRANDED):
+        if outcome.ending.is_costly:
             raise ValueError(f"{outcome.reason(self._objective.wiring.names)}.")
         return outcome.steps if outcome.ending is Ending.SETTLED else 0
 

@@ -70,6 +70,10 @@ class Ending(enum.Enum):
     COSTLY_REST = enum.auto()  # at the equilibrium, and the cost still mounts
     STRANDED = enum.auto()  # the same at another equilibrium
 
+    @property
+    def is_costly(self) -> bool:
+        return self in (Ending.COSTLY_REST, Ending.STRANDED)
+
 
 class Outcome(NamedTuple):
     ending: Ending

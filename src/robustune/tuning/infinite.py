@@ -67,12 +67,10 @@ def _away_from_the_edge(
     run: Run, landscape: Forever, found: Found, start: np.ndarray
 ) -> Verdict | None:
     """If a mode that the starts miss has been left all but unstable, let more starts damp it."""
-    objective, (theta, *_, steps, _) = landscape.objective, found.point
+    objective, theta, steps = landscape.objective, found.point.theta, found.point.steps
     slowest = loops_at(objective, theta, steps).steps_to_scale(math.e)
-    refused = not found.stop.converged and {Ending.UNSTABLE, Ending.RESTLESS} & set(
-        landscape.endings
-    )
-    if not (refused or slowest > 100 * steps) or run.is_spent:
+    refused = {Ending.UNSTABLE, Ending.RESTLESS} & set(landscape.endings)
+    if not ((refused and not found.stop.converged) or slowest > 100 * steps) or run.is_spent:
         return None
     probed = probing(objective, theta, share=1e-3)
     outcome = settle(probed, start)

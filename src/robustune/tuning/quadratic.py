@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -141,14 +142,10 @@ def _stabilised(run: Run, quadratics: Quadratics, theta: np.ndarray, hopeful: bo
     """Under the problem's own weights, which suit its units; failing that, if `hopeful`, under unit ones."""
     if quadratics.evaluate(theta, 0)[0] < math.inf or not math.isfinite(_rate(quadratics, theta)):
         return theta
-    found = _eased(
-        run, quadratics.changed(lambda r: r.revealed(1e-3)), theta, 150 if hopeful else 40
-    )
-    if (
-        hopeful
-        and _rate(quadratics, found) >= 0
-        and not all(r.is_plain for r in quadratics.regulators)
-    ):
+    revealed = quadratics.changed(lambda r: r.revealed(1e-3))
+    found = _eased(run, revealed, theta, 150 if hopeful else 40)
+    differs = not all(r.is_plain for r in quadratics.regulators)
+    if hopeful and differs and _rate(quadratics, found) >= 0:
         found = _eased(run, quadratics.changed(Regulator.plain), theta, 150)
     return found
 
@@ -162,7 +159,7 @@ def _eased(run: Run, quadratics: Quadratics, theta: np.ndarray, iterations: int)
     for _ in range(100):
         if len(run.history) >= last:
             break
-        landscape = Exact(quadratics.changed(lambda r, damping=damping: r.damped(damping)))  # type: ignore[misc]
+        landscape = Exact(quadratics.changed(partial(Regulator.damped, rate=damping)))
         theta = descend(Alternating(landscape), theta, 1e-3, run.record, most=3).point.theta
         if damping - _rate(quadratics, theta) < 1.5 * gap:  # slow going, so use the curvature
             theta = run.rough(landscape, theta)

@@ -52,9 +52,9 @@ def minimise(
         return descend(QuasiNewton(landscape), found.point.theta, tolerance / 100, go_on)
     if found.stop not in (Stop.MINIMUM, Stop.STALLED):
         return found
-    exact = (
-        method if method.sees_curvature else Newton if len(theta) <= _LARGEST_DENSE else NewtonCG
-    )
+    exact = method
+    if not method.sees_curvature:
+        exact = Newton if len(theta) <= _LARGEST_DENSE else NewtonCG
     if method is GradientDescent:  # which stays plain: the curvature only judges it
         judged = descend(
             exact(landscape), found.point.theta, 100 * tolerance, lambda _: False, most=0
@@ -89,7 +89,7 @@ def descend(
             return Found(here, Stop.FLAT)
         method.look(here)
         remaining = method.remaining()
-        small = remaining <= tolerance * abs(here.value) and crawling < 2
+        small = remaining <= tolerance * abs(here.value)
         if small or not here.free.any() or (here.value == 0 and landscape.never_negative):
             return Found(_polished(method, here) if most and small else here, Stop.MINIMUM)
         if not allowed or taken >= most:
@@ -100,10 +100,10 @@ def descend(
                 here, Stop.MINIMUM if _is_at_rest(method, here, tolerance) else Stop.STALLED
             )
         there = landscape.point(trial, method.order)
-        slight = not landscape.is_smooth and here.value - there.value < min(
-            1e-3 * remaining, 1e-8 * abs(here.value)
-        )
-        here, taken, crawling = there, taken + 1, crawling + 1 if slight else 0
+        # A run of steps that gain next to nothing means a kink, which needs another method.
+        slight = here.value - there.value < min(1e-3 * remaining, 1e-8 * abs(here.value))
+        crawling = crawling + 1 if slight and not landscape.is_smooth else 0
+        here, taken = there, taken + 1
         allowed = go_on(here)
 
 
@@ -128,10 +128,8 @@ def _better(method: Method, here: Point) -> np.ndarray | None:
         step = method.step()
         trial = landscape.clipped(here.theta + step)
         promise = method.promise(trial - here.theta)
-        unclipped = np.array_equal(trial, here.theta + step)
-        if np.array_equal(trial, here.theta) or (
-            unclipped and promise <= ROUNDING * abs(here.value)
-        ):
+        spent = np.array_equal(trial, here.theta + step) and promise <= ROUNDING * abs(here.value)
+        if spent or np.array_equal(trial, here.theta):
             return None
         value = landscape.value(trial, bound=here.value) if promise > 0 else math.inf
         trial, value = _corrected(method, trial, value, goal=here.value - 0.75 * promise)

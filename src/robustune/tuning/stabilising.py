@@ -8,7 +8,7 @@ import numpy as np
 
 from robustune.costs import Quadratic
 from robustune.problem.objective import Objective
-from robustune.problem.settling import MOST_STEPS, Ending, Outcome, loops_at, settle
+from robustune.problem.settling import MOST_STEPS, Ending, Loops, loops_at, settle
 from robustune.tuning.continuation import lengthening
 from robustune.tuning.run import Run
 
@@ -56,25 +56,22 @@ def until_settled(
     run: Run, objective: Objective, theta: np.ndarray, limit: int = _LONGEST_STAGE
 ) -> np.ndarray:
     """Lengthen the horizon until the cost settles, or until it is plain that it will not."""
-    earlier: Outcome | None = None
-    unchanged = 0
+    earlier, unchanged = None, 0
     for found, steps in lengthening(objective, theta, limit, run.stage):
         unchanged = unchanged + 1 if np.allclose(found, theta, rtol=1e-3, atol=0) else 0
         theta, outcome = found, settle(objective, found, span=(0, min(32 * steps, MOST_STEPS)))
-        if outcome.ending is Ending.SETTLED or (unchanged >= 3 and steps >= 4096):
+        stuck = outcome.ending.is_costly and outcome.ending is earlier and steps >= outcome.steps
+        if outcome.ending is Ending.SETTLED or stuck or (unchanged >= 3 and steps >= 4096):
             break
-        if (
-            earlier
-            and earlier.ending is outcome.ending in (Ending.COSTLY_REST, Ending.STRANDED)
-            and steps >= outcome.steps
-        ):
+        if objective.discount == 1 and _has_had_time(loops_at(objective, theta, steps), steps):
             break
-        if objective.discount == 1:
-            loops = loops_at(objective, theta, steps)
-            if (
-                steps > max(loops.steps_to_scale(1e40), 256 * (loops.radii.max() < 1) + 32)
-                and np.isfinite(loops.radii).all()
-            ):
-                break
-        earlier = outcome
+        earlier = outcome.ending
     return theta
+
+
+def _has_had_time(loops: Loops, steps: int) -> bool:
+    """Whether the loops' own modes have long since shown all that a longer horizon could."""
+    shortest = 288 if loops.stable.all() else 32
+    return bool(np.isfinite(loops.radii).all()) and steps > max(
+        loops.steps_to_scale(1e40), shortest
+    )
