@@ -6,13 +6,14 @@ from robustune import analysis, costs, linear, policies
 from robustune.analysis import margins, simulate, stability
 from robustune.linear import lqr
 from robustune.plants import Plant
-from robustune.problem import Noise, Problem
+from robustune.problem import Noise, Problem, Scenario
 from robustune.tuning import tune
 
 __all__ = [
     "Noise",
     "Plant",
     "Problem",
+    "Scenario",
     "analysis",
     "costs",
     "linear",

@@ -275,9 +275,8 @@ def test_a_network_balances_pendulums():
         "duration": 4,
     }
     linear = rt.tune(rt.Problem(policy=rt.policies.Linear([0, 0]), **shared))
-    result = rt.tune(
-        rt.Problem(policy=rt.policies.Network((2, 33, 1)), **shared), max_iterations=1500
-    )
+    network = rt.policies.Network((2, 43, 1)).fixed("biases")  # so that it rests upright
+    result = rt.tune(rt.Problem(policy=network, **shared), max_iterations=1500)
     assert result.method == "quasi-newton"
     assert result.stable
     assert result.cost < linear.cost

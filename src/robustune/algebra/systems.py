@@ -20,6 +20,25 @@ class System(NamedTuple):
         return System(np.zeros((0, 0)), np.zeros((0, D.shape[1])), np.zeros((len(D), 0)), D)
 
     @staticmethod
+    def plant(slopes: np.ndarray, nu: int) -> System:
+        """From the Jacobian of (z', y) by (z, u), or a stack of them."""
+        n = slopes.shape[-1] - nu
+        return System(
+            slopes[..., :n, :n], slopes[..., :n, n:], slopes[..., n:, :n], slopes[..., n:, n:]
+        )
+
+    @staticmethod
+    def controller(slopes: np.ndarray, ny: int) -> System:
+        """The K of u = -K y, from the Jacobian of (u, memory') by (y, memory), or a stack of them."""
+        nu = slopes.shape[-2] - slopes.shape[-1] + ny
+        return System(
+            slopes[..., nu:, ny:],
+            slopes[..., nu:, :ny],
+            -slopes[..., :nu, ny:],
+            -slopes[..., :nu, :ny],
+        )
+
+    @staticmethod
     def ratio(numerator: np.ndarray, denominator: np.ndarray) -> System:
         """From polynomials with the highest power first, in balanced companion form."""
         from scipy.linalg import matrix_balance
@@ -69,6 +88,12 @@ class System(NamedTuple):
         for _ in range(sections - 1):
             chain = chain.then(one)
         return chain
+
+    def without(self, states: np.ndarray) -> System:
+        kept = np.flatnonzero(~states)
+        return System(
+            self.A[..., kept[:, None], kept], self.B[..., kept, :], self.C[..., kept], self.D
+        )
 
     def then(self, other: System) -> System:
         """This one's output drives the other."""

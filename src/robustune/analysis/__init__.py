@@ -1,7 +1,7 @@
 """Evidence about one plant under one policy."""
 
-from robustune.analysis.frequency import FrequencyResponse, frequency_response
-from robustune.analysis.margins import Margins, margins
+from robustune.algebra.margins import Margins
+from robustune.analysis.frequency import FrequencyResponse, frequency_response, margins
 from robustune.analysis.simulation import Simulation, simulate
 from robustune.analysis.stability import Stability, stability
 from robustune.analysis.step import StepMetrics, step_metrics

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robustune.algebra.lyapunov import Lyapunov
-from robustune.algebra.systems import Response, System
-from robustune.analysis.stability import resting_loop
+from robustune.algebra.loops import LinearLoop
+from robustune.algebra.margins import Margins, margins_of
+from robustune.algebra.systems import System
+from robustune.analysis.stability import held_signals, resting_loop
 from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.policies import Policy
-from robustune.problem.open_loop import OpenLoop
+from robustune.problem.local import local_at
+from robustune.problem.scenario import Scenario
 from robustune.problem.wiring import Wiring
-
-_MOST_SECTIONS = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +39,15 @@ class FrequencyResponse:
 
 
 def frequency_response(
-    plant: Plant, policy: Policy, omega: ArrayLike | None = None, *, at: ArrayLike | None = None
+    plant: Plant,
+    policy: Policy,
+    omega: ArrayLike | None = None,
+    *,
+    at: ArrayLike | None = None,
+    scenario: Scenario | None = None,
 ) -> FrequencyResponse:
     """At these frequencies in rad/s, or on a grid that resolves every pole."""
-    loop = LinearLoop(plant, policy, at)
+    loop = linear_loop(plant, policy, at, scenario)
     frequencies = loop.frequencies() if omega is None else inputs.array(omega, "omega").reshape(-1)
     P, K = loop.plant(frequencies), loop.controller(frequencies)
     if not (np.isfinite(P).all() and np.isfinite(K).all()):
@@ -59,116 +59,30 @@ def frequency_response(
     return FrequencyResponse(frequencies, P, K, L, S, L @ S, S_y, K @ S_y, S_y @ P)
 
 
-class LinearLoop:
-    """A continuous plant's delay stays apart from its matrices, and is exact in each response."""
-
-    def __init__(self, plant: Plant, policy: Policy, at: ArrayLike | None) -> None:
-        self.dt = plant.dt if isinstance(plant, Plant) else 0
-        plant, self.delay = plant.split_delay() if isinstance(plant, Plant) else (plant, 0.0)
-        wiring = Wiring({"plant": plant}, policy, None, "auto")
-        smooth = plant.is_linear and wiring.law.gain is not None
-        if smooth:
-            m, K, self.stable = plant.model.matrices(), System(*policy._system()), True
-        else:
-            wiring, rest = resting_loop(plant, policy, at, "auto")
-            z, memory = np.split(rest.z[0], [wiring.batches[0].first.model.state_count])
-            u, K = _linearised(wiring, memory, rest.y[0])
-            m, self.stable = OpenLoop(plant).at(z, u)[0], bool(rest.stable[0] or self.delay)
-        P = System(m.A, m.B, m.C, np.zeros((len(m.C), plant.nu)))
-        self._plant, self.controller = Response(P, self.dt), Response(K, self.dt)
-        self.system = L = P.then(K)
-        closed = L.A - L.B @ L.C
-        each_opened = [closed + np.outer(b, c) for b, c in zip(L.B.T, L.C, strict=True)]
-        self.poles = np.linalg.eigvals(
-            [L.A, closed, *each_opened[: len(L.C) * (len(L.C) > 1)]]
-        ).ravel()
-        if self.delay:
-            L = System.delay(self.delay, self._sections(), plant.nu).then(L)
-        self.stable &= Lyapunov.of(L.A - L.B @ L.C, bool(self.dt)).stable
-
-    def plant(self, omega: np.ndarray) -> np.ndarray:
-        return self._plant(omega) * np.exp(-1j * omega * self.delay)[:, None, None]
-
-    def __call__(self, omega: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return self.controller(omega) @ self.plant(omega)
-
-    def opened_at(self, i: int) -> Callable[[np.ndarray], np.ndarray]:
-        """The loop through input i. The others are closed in state space, where nothing cancels."""
-        A, B, C, _ = self.system
-        if len(C) == 1:
-            return lambda omega: self(omega)[:, 0, 0]
-        others = np.delete(B, i, axis=1) @ np.delete(C, i, axis=0)
-        if not self.delay:
-            response = Response(System(A - others, B[:, [i]], C[[i]], np.zeros((1, 1))), self.dt)
-            return lambda omega: response(omega)[:, 0, 0]
-
-        def at(s: complex) -> complex:
-            lag = np.exp(-s * self.delay)
-            return lag * C[i] @ np.linalg.solve(s * np.eye(len(A)) - A + lag * others, B[:, i])
-
-        return lambda omega: np.array([at(1j * w) for w in omega], complex)
-
-    def frequencies(self) -> np.ndarray:
-        """Logarithmic, dense around lightly damped poles and zeros, and even where delay turns the phase."""
-        roots = np.concatenate(
-            [self.poles, *(_zeros(self.system, i) for i in range(len(self.system.C)))]
-        )
-        if self.dt:
-            roots = np.log(roots[abs(roots) > 1e-8].astype(complex)) / self.dt
-        sizes = np.append(abs(roots), [1 / span for span in (self.delay, self.dt) if span] or [])
-        sizes = sizes[sizes > 1e-13 * sizes.max()] if sizes.any() else np.ones(1)
-        low, high = 1e-4 * sizes.min(), math.pi / self.dt if self.dt else 1e4 * sizes.max()
-        parts = [np.geomspace(low, high, int(50 * math.log10(high / low)))]
-        offsets = np.geomspace(0.1, 1e3, 20)
-        for root in roots[roots.imag > 3 * abs(roots.real)]:
-            width = max(abs(root.real), 1e-7 * root.imag) * offsets
-            parts += [root.imag + sign * width[width < 0.3 * root.imag] for sign in (1, -1)]
-        if self.dt:
-            parts.append(np.linspace(0, high, 8 * len(self.system.A) + 50))
-        elif self.delay:
-            reach = min(max(2 * abs(self.poles).max() * self.delay, 20), 2000)
-            parts.append(np.arange(0, reach, 0.2) / self.delay)
-        omega = np.unique(np.concatenate(parts))
-        return omega[(omega >= low) & (omega <= high)]
-
-    def _sections(self) -> int:
-        """Enough Padé sections to be true wherever the gain is large enough to matter to stability."""
-        omega = self.frequencies()
-        loud = omega[np.linalg.norm(self(omega), axis=(1, 2)) > 0.9]
-        sections = math.ceil(loud.max(initial=0) * self.delay / 2) + 1
-        if sections > _MOST_SECTIONS:
-            raise ValueError(
-                f"The delay turns the phase by {loud.max() * self.delay:.0f} rad while the loop's gain is "
-                f"still near 1; the limit is {2 * _MOST_SECTIONS}. Sample the plant."
-            )
-        return sections
+def margins(
+    plant: Plant, policy: Policy, *, at: ArrayLike | None = None, scenario: Scenario | None = None
+) -> Margins:
+    """At each input of the plant in turn. A nonlinear loop is linearised where `stability` does."""
+    return margins_of(linear_loop(plant, policy, at, scenario))
 
 
-def _linearised(wiring: Wiring, memory: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, System]:
-    """The policy's output at this point, and the K of u = -K y there."""
-    params, zero = wiring.parameters.policy.params, jnp.zeros(())
-
-    def act(flat: Any, y: Any) -> tuple[Any, Any]:
-        u, following = wiring.law.act(
-            params, jnp.int64(0), zero, flat if len(flat) else (), y, 0 * y
-        )
-        return -u, following if len(flat) else flat
-
-    jacobian = jax.jacfwd if "while" in wiring.batches[0].primitives else jax.jacrev
-    (C, D), (A, B) = jax.tree.map(np.asarray, jacobian(act, (0, 1))(memory, y))
-    if not np.isfinite(D).all():
+def linear_loop(
+    plant: Plant, policy: Policy, at: ArrayLike | None, scenario: Scenario | None
+) -> LinearLoop:
+    plant, delay = plant.split_delay() if isinstance(plant, Plant) else (plant, 0.0)
+    wiring = Wiring({"plant": plant}, policy, None, "auto")
+    params, (dt, ny, nu) = wiring.parameters.policy.params, wiring.ports
+    if plant.is_linear and wiring.law.gain is not None:
+        held_signals(wiring, scenario)
+        m, K = plant.model.matrices(), System.controller(-wiring.law.gain(params), ny)
+        return LinearLoop(System(m.A, m.B, m.C, np.zeros((ny, nu))), K, dt, delay)
+    wiring, held, rest = resting_loop(plant, policy, at, scenario, "auto")
+    local = local_at(wiring.batches[0], wiring.parameters.theta, held, rest.z)
+    P, K = (System(*(M[0] for M in system)) for system in local[:2])
+    if not all(np.isfinite(M).all() for M in (*P, *K)):
         raise ValueError(
-            "The policy has no finite derivative at the equilibrium, so there is no linear loop."
+            "The plant or the policy has no finite derivative at the equilibrium, so there is no linear loop."
         )
-    return -np.asarray(act(memory, y)[0]), System(A, B, C, D)
-
-
-def _zeros(system: System, i: int) -> np.ndarray:
-    from scipy.linalg import eigvals
-
-    n = len(system.A)
-    pencil = np.block([[system.A, system.B[:, [i]]], [system.C[[i]], np.zeros((1, 1))]])
-    top, bottom = eigvals(pencil, np.diag([*np.ones(n), 0]), homogeneous_eigvals=True)
-    finite = abs(top) < 1e4 * (abs(system.A).max() + 1) * abs(bottom)
-    return top[finite] / bottom[finite]
+    return LinearLoop(
+        P, K.without(wiring.law.idle_at(params)), dt, delay, bool(rest.stable[0] or delay)
+    )

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robustune.analysis.simulation import nominal_state
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem.equilibria import Equilibria, equilibria
+from robustune.problem.scenario import Cases, Scenario, nominal_state, starts_of
 from robustune.problem.wiring import Wiring
 
 
@@ -32,14 +32,19 @@ class Stability:
 
 
 def stability(
-    plant: Plant, policy: Policy, *, at: ArrayLike | None = None, backend: str = "auto"
+    plant: Plant,
+    policy: Policy,
+    *,
+    at: ArrayLike | None = None,
+    scenario: Scenario | None = None,
+    backend: str = "auto",
 ) -> Stability:
     """Linearise the loop at an equilibrium, which is solved for.
 
-    The search begins at the nominal state `at`. Without it, it begins where a linear policy aims,
-    at `y = y0`, and at zero for any other policy.
+    The search begins at the nominal state `at`. Without it, it begins where the policy aims, at
+    `y = y0 + r`. The scenario's reference and disturbance hold their last values.
     """
-    _, rest = resting_loop(plant, policy, at, backend)
+    *_, rest = resting_loop(plant, policy, at, scenario, backend)
     poles = rest.poles[0]
     order = np.argsort(-(abs(poles) if plant.dt else poles.real), kind="stable")
     radius = float(rest.growth[0]) if plant.dt else None
@@ -47,8 +52,8 @@ def stability(
 
 
 def resting_loop(
-    plant: Plant, policy: Policy, at: ArrayLike | None, backend: str
-) -> tuple[Wiring, Equilibria]:
+    plant: Plant, policy: Policy, at: ArrayLike | None, scenario: Scenario | None, backend: str
+) -> tuple[Wiring, Cases, Equilibria]:
     near = None if at is None else nominal_state(at, "at")
     wiring = Wiring({"plant": plant}, policy, None if near is None else len(near), backend)
     if wiring.law.time_indexed or wiring.time_varying:
@@ -57,8 +62,8 @@ def resting_loop(
             "nothing about the loop's stability. Use simulate instead."
         )
     [batch] = wiring.batches
-    near = np.zeros(batch.example.model.core.start_size) if near is None else near
-    rest = equilibria(batch, wiring.parameters.theta, near, aimed=at is None)
+    held = held_signals(wiring, scenario)
+    rest = equilibria(batch, wiring.parameters.theta, held, near, aimed=at is None)
     if not rest.found[0]:
         raise ValueError(
             f"The loop has no equilibrium near {near if at is not None else 'where the policy aims'}. "
@@ -69,4 +74,18 @@ def resting_loop(
             f"The loop has no finite derivative at its equilibrium {rest.x[0]}, so it has no poles. "
             "Look for a root or a norm of zero in the plant or the policy."
         )
-    return wiring, rest
+    return wiring, held, rest
+
+
+def held_signals(wiring: Wiring, scenario: Scenario | None) -> Cases:
+    scenario = Scenario() if scenario is None else scenario
+    starts_of({"scenario": scenario})
+    last = {}
+    for field, size in (("reference", wiring.ports.ny), ("disturbance", wiring.models[0].core.nw)):
+        signal = getattr(scenario, field)
+        if callable(signal):
+            raise ValueError(
+                f"scenario.{field} is a function, so it has no last value. Give that value."
+            )
+        last[field] = signal if signal is None or signal.size <= size or not size else signal[-1]
+    return wiring.cases({"scenario": Scenario(**last)}, None, None)

@@ -53,6 +53,7 @@ class Call(ABC):
     def __call__(self, *leading: Any, steps: int = 1000) -> Any:
         """Run, with new values for the first few arguments, each one array outside the batch.
 
+        A batched argument that is a contiguous float64 array is read in place, so it may change too.
         `steps` bounds the passes of any `there_and_back`, and tells how long the call may take.
         """
 

@@ -28,6 +28,10 @@ class Step(NamedTuple):
     memory: Any  #: the policy's
     params: Any  #: the policy's
 
+    @property
+    def end(self) -> End:
+        return End(*(getattr(self, field) for field in End._fields))
+
 
 class End(NamedTuple):
     """The `s` of a terminal cost, which follows the last input."""

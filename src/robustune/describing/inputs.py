@@ -62,6 +62,11 @@ def count(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
+def text(value: Any, name: str) -> None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} is {_brief(value)}, but it must be a string.")
+
+
 def vector(value: Any, name: str, size: int, of: str, *, infinite: bool = False) -> np.ndarray:
     """`size` numbers, given as one for all, a row or a column. `of` says what they stand for."""
     given = array(value, name, infinite=infinite)

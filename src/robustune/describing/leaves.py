@@ -66,5 +66,10 @@ class Length(Marked):
         return lambda value: (longest if is_shared(stack) else value, longest)
 
 
+def clipped(u: jax.Array, low: Any, high: Any) -> jax.Array:
+    """As `jnp.clip`, with a derivative that is two selections instead of a dozen operations."""
+    return jnp.where(u < low, low, jnp.where(u > high, high, u))
+
+
 def is_shared(stack: np.ndarray) -> bool:
     return stack.tobytes() == stack[0].tobytes() * len(stack)

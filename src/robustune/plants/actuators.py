@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from robustune.describing.leaves import Length, pytree
+from robustune.describing.leaves import Length, clipped, pytree
 from robustune.plants.models import Matrices, Model, RungeKutta, State, Wrapper
 
 
@@ -18,7 +18,7 @@ class Saturated(Wrapper):
     high: Any
 
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
-        return self.inner.step(k, t, z, _clipped(u, self.low, self.high), w)
+        return self.inner.step(k, t, z, clipped(u, self.low, self.high), w)
 
     def near_rest(self, unsaturated: Array) -> Model:
         slack = jnp.where(unsaturated, jnp.inf, 0)
@@ -34,7 +34,7 @@ class RateLimited(Wrapper):
     added = 1
 
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
-        applied = _clipped(u, z[1][0] - self.most, z[1][0] + self.most)
+        applied = clipped(u, z[1][0] - self.most, z[1][0] + self.most)
         return self.inner.step(k, t, z[0], applied, w), applied[None]
 
     def near_rest(self, unsaturated: Array) -> Model:
@@ -95,8 +95,3 @@ class LateHold(Wrapper):
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
         x = self.inner.flow(k, t, z[0], z[1][0], w, self.lag)
         return self.inner.flow(k, t + self.lag, x, u, w, self.inner.dt - self.lag), u[None]
-
-
-def _clipped(u: Array, low: Array, high: Array) -> Array:
-    """As `jnp.clip`, with a derivative that is two selections instead of a dozen operations."""
-    return jnp.where(u < low, low, jnp.where(u > high, high, u))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,6 +98,25 @@ class Model:
             )
 
 
+class ByIdentity:
+    """A function that equals only itself, whatever its class says, so that it can be a static field."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByIdentity) and other.fn is self.fn
+
+    def __hash__(self) -> int:
+        return id(self.fn)
+
+    def __repr__(self) -> str:
+        return getattr(self.fn, "__name__", type(self.fn).__name__)
+
+
 @pytree
 class Functions:
     """A user's functions, before they are traced."""
@@ -138,6 +158,22 @@ class Equations(Model):
 
     def with_functions(self, functions: Snapshots | None) -> Model:
         return dataclasses.replace(self, functions=functions)
+
+    def loaded(self) -> Equations:
+        """With disturbances that add to the inputs."""
+        given, nu, nw = self.functions, self.nu, self.nw
+
+        @functools.wraps(given.f.fn)
+        def f(t: Array, x: Array, u: Array, params: Any) -> Array:
+            return given.f(t, x, jnp.append(u[:nu] + u[nu + nw :], u[nu : nu + nw]), params)
+
+        def observe(t: Array, x: Array, w: Array, params: Any) -> Array:
+            return given.observe(t, x, w[:nw], params)
+
+        functions = dataclasses.replace(
+            given, f=ByIdentity(f), observe=given.observe and ByIdentity(observe)
+        )
+        return dataclasses.replace(self, functions=functions, nw=nw + nu)
 
     def traced(self, name: str, start_size: int | None) -> Snapshots:
         given, t, x = self.functions, shaped(), shaped(self.nx)
@@ -210,6 +246,11 @@ class LinearEquations(Model):
             return jnp.zeros(self.nx)
         hidden = self.nx - self.nominal_size
         return jnp.concatenate([start, np.zeros(hidden)]) if hidden else start
+
+    def loaded(self) -> LinearEquations:
+        B = Sparse(np.hstack([self.B.value, self.B.value[:, : self.nu]]))
+        D = self.D and Sparse(np.pad(self.D.value, ((0, 0), (0, self.nu))))
+        return dataclasses.replace(self, B=B, D=D, nw=self.nw + self.nu)
 
     def traced(self, name: str, start_size: int | None) -> None:
         _require_start(name, None if self.opaque else start_size, self.nominal_size)
@@ -298,11 +339,14 @@ class RungeKutta(Wrapper):
         h = span / self.substeps
 
         def substep(i: Any, x: Array) -> Array:
-            now = t + i * h
-            k1 = self.inner.step(k, now, x, u, w)
-            k2 = self.inner.step(k, now + h / 2, x + h / 2 * k1, u, w)
-            k3 = self.inner.step(k, now + h / 2, x + h / 2 * k2, u, w)
-            k4 = self.inner.step(k, now + h, x + h * k3, u, w)
-            return x + h / 6 * (k1 + 2 * (k2 + k3) + k4)
+            return runge_kutta(lambda now, x: self.inner.step(k, now, x, u, w), t + i * h, x, h)
 
         return substep(0, x) if self.substeps == 1 else lax.fori_loop(0, self.substeps, substep, x)
+
+
+def runge_kutta(rate: Callable[[Any, Array], Array], t: Any, x: Array, h: Any) -> Array:
+    k1 = rate(t, x)
+    k2 = rate(t + h / 2, x + h / 2 * k1)
+    k3 = rate(t + h / 2, x + h / 2 * k2)
+    k4 = rate(t + h, x + h * k3)
+    return x + h / 6 * (k1 + 2 * (k2 + k3) + k4)

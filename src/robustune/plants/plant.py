@@ -15,7 +15,7 @@ from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import Sparse
 from robustune.plants import foreign, sampling
-from robustune.plants.models import Equations, Functions, LinearEquations, Model
+from robustune.plants.models import ByIdentity, Equations, Functions, LinearEquations, Model
 
 MOST_DELAY_STEPS = 10_000
 
@@ -27,6 +27,7 @@ class _Recipe:
     dt: float
     substeps: int = 1
     variants: tuple[sampling.Variant, ...] = ()
+    name: str | None = None
 
 
 class Plant:
@@ -70,7 +71,7 @@ class Plant:
                     "For matrices, use Plant.linear(A, B, C, dt=...)."
                 )
         equations = Equations(
-            Functions(_ByIdentity(f), *(fn and _ByIdentity(fn) for fn in (observe, nominal, lift))),
+            Functions(ByIdentity(f), *(fn and ByIdentity(fn) for fn in (observe, nominal, lift))),
             inputs.tree(params, "params"),
             inputs.count(nx, "nx", 1),
             inputs.count(nu, "nu", 1),
@@ -149,6 +150,10 @@ class Plant:
         return jax.tree.map(lambda leaf: leaf, getattr(self._recipe.equations, "params", None))
 
     @property
+    def name(self) -> str | None:
+        return self._recipe.name
+
+    @property
     def is_linear(self) -> bool:
         """Whether it came from `Plant.linear`, with only delays and filters added."""
         return isinstance(self._recipe.equations, LinearEquations) and all(
@@ -172,6 +177,15 @@ class Plant:
             )
         dt = inputs.number(dt, "dt", positive=True)
         return self._but(dt=dt, substeps=inputs.count(substeps, "substeps", 1))
+
+    def named(self, name: str) -> Plant:
+        """With a name for tables and plots, by which requirements can choose it. Variants keep it."""
+        inputs.text(name, "name")
+        return self._but(name=name)
+
+    def with_input_disturbance(self) -> Plant:
+        """With one more disturbance for each input, which adds to it after any delay, lag or limit."""
+        return self._but(equations=self._recipe.equations.loaded())
 
     def with_params(self, params: Any) -> Plant:
         """The same equations and variants with other parameters, which replace all the old ones."""
@@ -233,26 +247,8 @@ class Plant:
             else recipe.equations.functions.f
         )
         parts = [str(kind), f"dt={self.dt:g}", f"nx={self.nx}", f"nu={self.nu}"]
+        parts += [f"name={recipe.name!r}"] * (recipe.name is not None)
         return f"Plant({', '.join([*parts, *map(repr, recipe.variants)])})"
-
-
-class _ByIdentity:
-    """A function that equals only itself, whatever its class says, so that it can be a static field."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
-
-    def __call__(self, *args: Any) -> Any:
-        return self.fn(*args)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.fn is self.fn
-
-    def __hash__(self) -> int:
-        return id(self.fn)
-
-    def __repr__(self) -> str:
-        return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
 def _sample_time(dt: Any) -> float:

@@ -1,9 +1,28 @@
 """Controller structures, whose parameters are tuned."""
 
+from robustune.policies.composed import Cascade, On, Stack, Sum
 from robustune.policies.function import Function, Network
 from robustune.policies.linear import Linear
+from robustune.policies.pid import PID
 from robustune.policies.policy import Policy
+from robustune.policies.polynomial import RST, TransferFunction
+from robustune.policies.schedule import Schedule
 from robustune.policies.sequence import Sequence
 from robustune.policies.state_space import StateSpace
 
-__all__ = ["Function", "Linear", "Network", "Policy", "Sequence", "StateSpace"]
+__all__ = [
+    "PID",
+    "RST",
+    "Cascade",
+    "Function",
+    "Linear",
+    "Network",
+    "On",
+    "Policy",
+    "Schedule",
+    "Sequence",
+    "Stack",
+    "StateSpace",
+    "Sum",
+    "TransferFunction",
+]

@@ -74,6 +74,10 @@ class Network(Function):
         weights = self._params["weights"]
         return weights[0].shape[1], *map(len, weights)
 
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.sizes[-1], self.sizes[0]
+
     def _sized(self, ports: Ports, plant: str) -> Self:
         if (self.sizes[0], self.sizes[-1]) != (ports.ny, ports.nu):
             raise ValueError(

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from robustune.algebra.systems import System
 from robustune.describing import inputs
 from robustune.policies.policy import Law, Policy, Ports, shown
 
@@ -41,6 +40,10 @@ class Linear(Policy):
     def y0(self) -> np.ndarray:
         return self._params["y0"]
 
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.K.shape[-2], self.K.shape[-1]
+
     def _sized(self, ports: Ports, plant: str) -> Self:
         shape, needed = self.K.shape[-2:], (ports.nu, ports.ny)
         if shape != needed:
@@ -64,14 +67,9 @@ class Linear(Policy):
             return u0 + -(K @ (y - y0 - r)), memory
 
         if self.K.ndim == 3:
-            return Law(act, time_indexed=True, steps=len(self.K))
+            return Law(act, time_indexed=True, steps=len(self.K), linear=True)
         gain = None if self.u0.any() or self.y0.any() else lambda params: params["K"]
-        return Law(act, aims_at=lambda params: params["y0"], gain=gain)
-
-    def _system(self) -> tuple[np.ndarray, ...]:
-        if self.K.ndim == 3:
-            raise TypeError("The gain varies with time, so it is not one linear system.")
-        return System.gain(self.K)
+        return Law(act, aims_at=lambda params: params["y0"], gain=gain, linear=True)
 
     def __repr__(self) -> str:
         offsets = [

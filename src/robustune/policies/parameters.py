@@ -84,7 +84,7 @@ class Parameters:
         return fixed, rows[order], columns[order], np.sign(numbered[rows, columns])[order]
 
     def policy_at(self, theta: np.ndarray, ports: Ports) -> Policy:
-        return self.policy._but(_params=self.params_at(theta), _ports=ports)
+        return self.policy._holding(self.params_at(theta), ports)._but(_ports=ports)
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from robustune.algebra.systems import System
 from robustune.describing import extras, inputs
 from robustune.describing.inputs import counted
+from robustune.describing.leaves import clipped
+
+if TYPE_CHECKING:
+    from robustune.policies.composed import On
 
 
 class Ports(NamedTuple):
@@ -31,13 +37,55 @@ class Law:
     """A policy as the closed loop runs it: `act(params, k, t, memory, y, r)` is `(u, memory')`."""
 
     act: Callable[..., tuple[jax.Array, Any]]
-    memory: Any = ()  # at the start
+    memory: Any = ()  # at the start: a vector, or nothing
     time_indexed: bool = False
     steps: int | None = None  # how many it has values for
-    aims_at: Callable[[Any], np.ndarray] | None = None  # from params, the output it tries to hold
+    # From params, the y - r that it tries to hold; NaN for an output that it leaves be.
+    aims_at: Callable[[Any], np.ndarray] | None = None
     # If the law is (u, memory') = -F (y, memory): F from params, each of which fills one entry.
     gain: Callable[[Any], np.ndarray] | None = None
     snapshots: tuple[Any, ...] = ()  # of its user's functions
+    # From params, the entries of the memory that play no part, as the integral does when ki is 0.
+    idle: Callable[[Any], np.ndarray] | None = None
+    linear: bool = False  # in memory, y and r, offsets apart
+    bends: bool = False  # whether it has a kink outside its user's functions
+
+    def idle_at(self, params: Any) -> np.ndarray:
+        return self.idle(params) if self.idle else np.zeros(np.size(self.memory), bool)
+
+    def timeless(self, params: Any, seen: jax.Array, r: jax.Array) -> jax.Array:
+        """(u, memory') as one vector, from (y, memory) as one."""
+        y, memory = seen[: len(r)], seen[len(r) :] if np.size(self.memory) else ()
+        u, following = self.act(params, jnp.int64(0), jnp.zeros(()), memory, y, r)
+        return jnp.append(u, jnp.asarray(following))
+
+
+class Limits(NamedTuple):
+    """On what a policy commands."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    @staticmethod
+    def of(limits: Any) -> Limits | None:
+        if limits is None:
+            return None
+        sides = [inputs.array(x, "limits", infinite=True) for x in inputs.limits(limits, "limits")]
+        if len({side.size for side in sides} - {1}) > 1:
+            raise ValueError(f"limits has {sides[0].size} low ones, but {sides[1].size} high ones.")
+        low, high = (side.reshape(-1) if side.size > 1 else side.reshape(()) for side in sides)
+        inputs.require_ordered(low, high, "limits")
+        return Limits(low, high)
+
+    def require_size(self, nu: int) -> None:
+        for side in self:
+            inputs.vector(side, "policy.limits", nu, "input", infinite=True)
+
+    def clip(self, u: jax.Array) -> jax.Array:
+        return clipped(u, self.low, self.high)
+
+    def __repr__(self) -> str:
+        return f"({shown(self.low)}, {shown(self.high)})"
 
 
 @dataclass(frozen=True)
@@ -109,20 +157,54 @@ class Policy:
                 rules[i] = Rule(rules[i].fixed, low, high)
         return self._but(_rules=rules)
 
+    def on(self, *outputs: int) -> On:
+        """The same policy, seeing only the outputs with these numbers, and their references."""
+        from robustune.policies.composed import On
+
+        return On(self, outputs)
+
     def to_system(self, dt: float | None = None) -> Any:
-        """A linear policy as python-control's K, where u = -K y. An untuned one needs `dt`."""
+        """A linear policy as python-control's K, where u = -K y. An untuned one needs `dt`.
+
+        Offsets and limits are left out.
+        """
         if dt is None and self.dt is None:
             raise ValueError(
                 "The policy is not tuned, so it has no time base. Pass dt, or 0 if continuous."
             )
         if dt is not None and self.dt not in (None, dt):
             raise ValueError(f"The policy was tuned at dt={self.dt:g}, not {dt:g}. Leave dt out.")
-        return extras.require("control", "control").ss(
-            *self._system(), self.dt if dt is None else dt
-        )
+        shape, kind = self._shape, type(self).__name__
+        ports = self._ports or (shape and Ports(inputs.number(dt, "dt"), shape[1], shape[0]))
+        if not ports:
+            raise TypeError(
+                f"This {kind} policy is not a linear system of known size until it is tuned."
+            )
+        policy, law = self._unlimited().connected(ports, "the system")
+        if not law.linear or law.time_indexed:
+            raise TypeError(
+                f"This {kind} policy is not a linear system that is the same at all times."
+            )
+        seen, r = np.zeros(ports.ny + np.size(law.memory)), np.zeros(ports.ny)
+        slopes = np.asarray(jax.jit(jax.jacfwd(law.timeless, 1))(policy._params, seen, r))
+        system = System.controller(slopes, ports.ny).without(law.idle_at(policy._params))
+        return extras.require("control", "control").ss(*system, ports.dt)
 
-    def _system(self) -> tuple[np.ndarray, ...]:
-        raise TypeError(f"A {type(self).__name__} policy is not a linear system.")
+    def _unlimited(self) -> Self:
+        return self._but(limits=None)
+
+    @property
+    def _shape(self) -> tuple[int, int] | None:
+        """Its numbers of inputs and outputs, if its parameters tell."""
+        return None
+
+    def _inputs_for(self, ny: int) -> int | None:
+        """How many inputs it sets, given so many outputs."""
+        return self._shape[0] if self._shape else None
+
+    def _watched(self, ny: int) -> Sequence[int]:
+        """The outputs whose references it follows."""
+        return range(ny)
 
     def connected(self, ports: Ports, plant: str) -> tuple[Self, Law]:
         """Checked against a plant: the policy with its parameters at full size, and its law."""
@@ -138,6 +220,10 @@ class Policy:
 
     def _sized(self, ports: Ports, plant: str) -> Self:
         return self
+
+    def _holding(self, params: Any, ports: Ports) -> Self:
+        """With these parameters, and any that follow from them brought up to date."""
+        return self._but(_params=params)
 
     def _law(self, ports: Ports) -> Law:
         raise NotImplementedError

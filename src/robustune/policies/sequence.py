@@ -25,6 +25,9 @@ class Sequence(Policy):
     def u(self) -> np.ndarray:
         return self._params["u"]
 
+    def _inputs_for(self, ny: int) -> int:
+        return self.u.shape[1]
+
     def _sized(self, ports: Ports, plant: str) -> Self:
         if self.u.shape[1] != ports.nu:
             raise ValueError(
@@ -37,7 +40,7 @@ class Sequence(Policy):
         def act(params: Any, k: Array, t: Array, memory: Any, y: Array, r: Array) -> Any:
             return params["u"][k], memory
 
-        return Law(act, time_indexed=True, steps=len(self.u))
+        return Law(act, time_indexed=True, steps=len(self.u), linear=True)
 
     def __repr__(self) -> str:
         return f"Sequence(u={shown(self.u)})"

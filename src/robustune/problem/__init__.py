@@ -2,5 +2,6 @@
 
 from robustune.problem.noise import Noise
 from robustune.problem.problem import Evaluation, Problem
+from robustune.problem.scenario import Scenario
 
-__all__ = ["Evaluation", "Noise", "Problem"]
+__all__ = ["Evaluation", "Noise", "Problem", "Scenario"]

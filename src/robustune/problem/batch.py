@@ -14,13 +14,14 @@ from robustune.describing.leaves import Marked, is_shared
 from robustune.describing.snapshot import Snapshot
 from robustune.plants.actuators import RateLimited, Saturated
 from robustune.plants.models import Wrapper
-from robustune.problem.loop import ClosedLoop, Member
+from robustune.problem.loop import ClosedLoop, Member, Prices
+from robustune.problem.scenario import Cases
 from robustune.sweeps import System
 
 if TYPE_CHECKING:
     from robustune.problem.wiring import Wiring
 
-PLANTS, STARTS, BOTH = 0, 1, (0, 1)  # the axes of a batch
+PLANTS, CASES, BOTH = 0, 1, (0, 1)  # the axes of a batch
 ROUNDING = {"floor", "ceil", "round", "rem", "to_int"}
 _KINKS = {"abs", "sign", "select_n", "clamp", "cond", "while", "sort", "sqrt", "pow", "atan2"}
 _KINKS |= {"max", "min", "reduce_max", "reduce_min", "lt", "le", "gt", "ge", "custom_jvp_call"}
@@ -29,14 +30,21 @@ _KINKS |= {"max", "min", "reduce_max", "reduce_min", "lt", "le", "gt", "ge", "cu
 class Trajectory:
     """What a program knows of its own item in the batch, traced."""
 
-    def __init__(self, batch: Batch, loops: compiler.Loops, data: Sequence[Any], x0: Any) -> None:
-        self.batch, self.loops, self.x0 = batch, loops, x0
+    def __init__(
+        self,
+        batch: Batch,
+        loops: compiler.Loops,
+        data: Sequence[Any],
+        case: Cases,
+        prices: Prices | None,
+    ) -> None:
+        self.batch, self.loops, self.case, self.prices = batch, loops, case, prices
         self.frozen, self.member = data[0], batch.member(*data[1:])
 
     def build(self, pieces: Sequence[Any]) -> System:
         wiring = self.batch.wiring
         params = wiring.parameters.assembled(pieces, self.frozen)
-        return ClosedLoop(self.member, wiring.law, wiring.ports, params, self.x0)
+        return ClosedLoop(self.member, wiring.law, wiring.ports, params, self.case, self.prices)
 
     def pieces(self, theta: Any) -> list[Any]:
         return self.batch.wiring.parameters.pieces(theta)
@@ -93,7 +101,7 @@ class Batch:
     @property
     def is_linear(self) -> bool:
         """Whether the loop is, whatever its cost."""
-        return self.wiring.linear_plants and not self.wiring.law.snapshots
+        return self.wiring.linear_plants and self.wiring.law.linear
 
     @functools.cached_property
     def is_smooth(self) -> bool:
@@ -101,28 +109,34 @@ class Batch:
         model = self.example.model
         while isinstance(model, Wrapper) and not isinstance(model, Saturated | RateLimited):
             model = model.inner
-        return not isinstance(model, Wrapper) and not self.primitives & (_KINKS | ROUNDING)
+        bends = isinstance(model, Wrapper) or self.wiring.law.bends
+        return not bends and not self.primitives & (_KINKS | ROUNDING)
 
     def bind(
         self,
         program: Callable[..., Any],
         leading: Sequence[Any],
-        starts: np.ndarray,
+        cases: Cases,
         each: Any = None,
         summed: Any = False,
+        prices: Prices | None = None,
     ) -> compiler.Call:
-        """`program(trajectory, *leading, each)` for every plant and start.
+        """`program(trajectory, *leading, each)` for every plant and case.
 
-        `each` leads with those two axes. A call can replace the `leading` arrays.
+        `each` and `prices` lead with those two axes, and each call reads them afresh. A call can
+        replace the `leading` arrays.
         """
-        single = len(starts) == 1  # then the start is the same in every lane
+        single = cases.total == 1  # then it is the same in every lane
+        own = cases.taken(0) if single else cases
         args = (*leading, self.wiring.parameters.frozen, self._shared, self._own, self.places)
-        args += (starts[0] if single else starts, each)
-        axes = (*[None] * (len(leading) + 2), PLANTS, PLANTS, None if single else STARTS, BOTH)
+        args += (own if cases.x0.size else own._replace(x0=None), prices, each)
+        axes = (*[None] * (len(leading) + 2), PLANTS, PLANTS, None if single else CASES, BOTH, BOTH)
 
         def run(loops: compiler.Loops, *args: Any) -> Any:
-            *leading, frozen, shared, own, _, x0, each = args
-            return program(Trajectory(self, loops, (frozen, shared, own), x0), *leading, each)
+            *leading, frozen, shared, own, _, case, prices, each = args
+            return program(
+                Trajectory(self, loops, (frozen, shared, own), case, prices), *leading, each
+            )
 
         backend = self.executors[0]
         key = program, single, backend
@@ -138,4 +152,4 @@ class Batch:
             if len(self.executors) == 1:
                 raise ValueError(f"{reason}. Use backend='auto' or 'xla'.") from None
             self.executors, self.fallback_reason = self.executors[1:], reason
-            return self.bind(program, leading, starts, each, summed)
+            return self.bind(program, leading, cases, each, summed, prices)

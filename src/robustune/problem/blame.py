@@ -25,14 +25,14 @@ def require_defined(objective: Objective, theta: np.ndarray, steps: int, order: 
     """Raise if some function, or its derivative of this order, is NaN or infinite on the way."""
     for batch in objective.wiring.batches:
         call = batch.bind(
-            _PROGRAMS[order], (theta, steps), objective.starts, objective.weights[batch.places]
+            _PROGRAMS[order], (theta, steps), objective.cases, objective.weights[batch.places]
         )
         parts, when = call(steps=steps)
         for plant, start in np.argwhere(parts < _NONE)[:1]:
             where = (
                 f"{_PARTS[parts[plant, start]]} is not finite on "
                 f"{objective.wiring.names[batch.places[plant]]} at step {when[plant, start]} "
-                f"from starts[{start}]"
+                f"from {'scenarios' if objective.cases.is_driven else 'starts'}[{start}]"
             )
             if not order:
                 raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from robustune.algebra.lyapunov import CONTINUOUS_MARGIN, MARGIN
 from robustune.compiler import require_memory
 from robustune.problem.batch import ROUNDING, Batch, Trajectory
+from robustune.problem.scenario import Cases
 from robustune.sweeps.rollout import step
 
 _MOST_ITERATIONS = 60
@@ -33,7 +35,7 @@ class Linearised(NamedTuple):
 
 
 class Equilibria(NamedTuple):
-    """A row for each plant of a batch."""
+    """A row for each plant of a batch and, within that, each case."""
 
     found: np.ndarray
     z: np.ndarray
@@ -45,28 +47,40 @@ class Equilibria(NamedTuple):
     stable: np.ndarray
 
 
-def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -> Equilibria:
-    """By Newton's method from the nominal states `near`, first moved to the policy's aim if `aimed`."""
-    wiring, size = batch.wiring, batch.state_count
+def equilibria(
+    batch: Batch, theta: np.ndarray, held: Cases, near: np.ndarray | None, aimed: bool
+) -> Equilibria:
+    """Under each case's constant signals, by Newton's method.
+
+    It begins from zero or the nominal states `near`, first moved to the policy's aim if `aimed`.
+    """
+    wiring, size, shape = batch.wiring, batch.state_count, (len(batch.places), held.total)
+    params = wiring.parameters.params_at(theta)
+    used = ~idle_states(batch, params)
     if size > 100:
-        purpose = f"The stability of {len(batch.places):,} loops of {size:,} states"
-        require_memory(8.0 * size**2 * (6 * len(batch.places) + 40), purpose, "Sample more slowly.")
-    unused = np.zeros((1, near.shape[-1]))
-    near = np.broadcast_to(near, (len(batch.places), near.shape[-1]))
+        purpose = f"The stability of {math.prod(shape):,} loops of {size:,} states"
+        require_memory(8.0 * size**2 * (6 * math.prod(shape) + 40), purpose, "Sample more slowly.")
+    near = np.zeros(batch.example.model.core.start_size) if near is None else near
+    states = np.zeros((*shape, size))
+    each = states, np.broadcast_to(near, (*shape, near.shape[-1]))
+    call = batch.bind(_linearise, (theta, False, False), held, each)
 
     def linearised(
         z: np.ndarray, lifted: bool = False, unsaturated: bool = False
     ) -> tuple[np.ndarray, Linearised]:
-        each = z[:, None], near[:, None]
-        results = batch.bind(_linearise, (theta, lifted, unsaturated), unused, each)(steps=1)
-        z, *rest = (result[:, 0] for result in results)
-        return z, Linearised(*rest)
+        states[:] = z.reshape(states.shape)
+        z, change, slope, *rest = (rows(x) for x in call(theta, lifted, unsaturated, steps=1))
+        return z, Linearised(change * used, slope * np.outer(used, used), *rest)
 
     with np.errstate(all="ignore"):
-        z, here = linearised(np.zeros((len(near), size)), lifted=True)
-        if aimed and wiring.law.aims_at:
-            aim = wiring.law.aims_at(wiring.parameters.params_at(theta))
-            z, here, _ = _solve(linearised, z, here, lambda at: (at.y - aim, at.y_z))
+        z, here = linearised(states, lifted=True)
+        if aimed and (wiring.law.aims_at or held.r is not None):
+            aim = wiring.law.aims_at(params) if wiring.law.aims_at else np.zeros(wiring.ports.ny)
+            kept = ~np.isnan(aim)
+            aim = aim + (0 if held.r is None else np.tile(held.r[:, 0], (shape[0], 1)))
+            z, here, _ = _solve(
+                linearised, z, here, lambda at: ((at.y - aim)[:, kept], at.y_z[:, kept])
+            )
         if here.change.any() and not batch.is_linear:  # a saturated input gives Newton no lead
             freely = functools.partial(linearised, unsaturated=True)
             free, _, found = _solve(freely, *freely(z), _at_rest)
@@ -77,6 +91,7 @@ def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -
             slopes = _slopes_around(
                 lambda z: linearised(z)[1], z, here, bool(batch.primitives & ROUNDING)
             )
+        slopes = [slope[:, used][:, :, used] for slope in slopes]
         poles, growth = _poles(slopes[0], wiring.ports.dt)
         for slope in slopes[1:]:
             other = _poles(slope, wiring.ports.dt)
@@ -85,21 +100,36 @@ def equilibria(batch: Batch, theta: np.ndarray, near: np.ndarray, aimed: bool) -
     return Equilibria(found, z, here.x, here.y, here.cost, poles, growth, found & (growth < limit))
 
 
-def offsets(batch: Batch, theta: np.ndarray, z: np.ndarray, start_size: int) -> np.ndarray:
-    """Which free parameters change the action at these equilibria, and so would move them."""
-    [pull] = batch.bind(_pull_of_parameters, (theta,), np.zeros((1, start_size)), z[:, None], True)(
-        steps=1
+def idle_states(batch: Batch, params: Any) -> np.ndarray:
+    return np.append(
+        np.zeros(batch.first.model.state_count, bool), batch.wiring.law.idle_at(params)
     )
-    return pull > 1e-9 * pull.max()
 
 
-def _pull_of_parameters(own: Trajectory, theta: Array, z: Array) -> tuple[Array]:
-    def action(theta: Array) -> Array:
+def rows(result: np.ndarray) -> np.ndarray:
+    """With a batch's two axes as one."""
+    return result.reshape(math.prod(result.shape[:2]), *result.shape[2:])
+
+
+def offsets(batch: Batch, theta: np.ndarray, held: Cases, z: np.ndarray) -> np.ndarray:
+    """Which free parameters would move the plants' states away from these equilibria."""
+    shape, n = (len(batch.places), held.total, batch.state_count), batch.first.model.state_count
+    each = z.reshape(shape), np.zeros((*shape[:2], batch.example.model.core.start_size))
+    slope = rows(batch.bind(_linearise, (theta, False, False), held, each)(steps=1)[2])
+    # An equilibrium moves by -slope⁻¹ (∂change/∂θ), so a blend of its entries is one pull-back.
+    blend = np.append(np.random.default_rng(0).uniform(1, 2, n), np.zeros(shape[2] - n))
+    along = (blend @ np.linalg.pinv(np.nan_to_num(slope))).reshape(shape)
+    [pull] = batch.bind(_pull_of_parameters, (theta,), held, (each[0], along), True)(steps=1)
+    return pull > 1e-9 * max(pull.max(), abs(z).max() / (1 + abs(theta).max()))
+
+
+def _pull_of_parameters(own: Trajectory, theta: Array, each: tuple[Array, Array]) -> tuple[Array]:
+    def blended(theta: Array) -> Array:
         loop = own.at(theta)
-        a = ravel_pytree(loop.act(jnp.int64(0), ravel_pytree(loop.start())[1](z)))[0]
-        return a @ np.random.default_rng(0).uniform(1, 2, len(a))
+        (plant, memory), _ = step(loop, jnp.int64(0), ravel_pytree(loop.start())[1](each[0]))
+        return each[1] @ ravel_pytree((loop.member.model.realigned(plant), memory))[0]
 
-    return (abs((jax.jacfwd if "while" in own.batch.primitives else jax.grad)(action)(theta)),)
+    return (abs((jax.jacfwd if "while" in own.batch.primitives else jax.grad)(blended)(theta)),)
 
 
 def _slopes_around(
@@ -143,7 +173,8 @@ def rowwise(where: np.ndarray, these: Sequence[Any], others: Sequence[Any]) -> l
 def _linearise(
     own: Trajectory, theta: Array, lifted: Array, unsaturated: Array, each: tuple[Array, Array]
 ) -> Any:
-    own.x0, own.member = each[1], replace(own.member, model=own.member.model.near_rest(unsaturated))
+    own.case = own.case._replace(x0=each[1])
+    own.member = replace(own.member, model=own.member.model.near_rest(unsaturated))
     loop, k = own.at(theta), jnp.int64(0)
     start, state_of = ravel_pytree(loop.start())
 
@@ -196,5 +227,5 @@ def _poles(change_z: np.ndarray, dt: float) -> tuple[np.ndarray, np.ndarray]:
     return poles, np.where(finite, (abs(poles) if dt else poles.real).max(axis=1), np.inf)
 
 
-def _norm(rows: np.ndarray) -> np.ndarray:
-    return abs(rows).reshape(len(rows), -1).max(axis=1)
+def _norm(stack: np.ndarray) -> np.ndarray:
+    return abs(stack).reshape(len(stack), -1).max(axis=1)

@@ -6,16 +6,25 @@ y = observe(z, w);   u, memory' = policy(k, memory, y, r);   z' = plant(z, u, w)
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from robustune.costs.cost import End, Step
-from robustune.describing.leaves import pytree
+from robustune.describing.leaves import pytree, static
 from robustune.plants.models import Model
 from robustune.policies.policy import Law, Ports
+from robustune.problem.scenario import Cases
+
+
+@pytree
+class Probe:
+    """A vector to be watched: a function of each `Step`, or of the `End` alone."""
+
+    fn: Any
+    terminal: bool = static()
 
 
 @pytree
@@ -25,6 +34,27 @@ class Member:
     model: Model
     cost: tuple[Any, ...] = ()
     terminal: tuple[Any, ...] = ()
+    probes: tuple[Probe, ...] = ()
+
+
+class Prices(NamedTuple):
+    """In place of the cost: ½ stiffness (v - v clipped to (low, high))² for each probe's value v.
+
+    The limits have a row for each step, and one more for the last state.
+    """
+
+    stiffness: Any
+    low: Any
+    high: Any
+
+    def at(self, k: Array, values: Array) -> Array:
+        low, high = (
+            lax.dynamic_index_in_dim(x, k, 0, False, allow_negative_indices=False) for x in self[1:]
+        )
+        excess = jnp.where(
+            values > high, values - high, jnp.where(values <= low, values - low, 0.0)
+        )
+        return 0.5 * self.stiffness @ excess**2
 
 
 @dataclass(frozen=True)
@@ -35,15 +65,14 @@ class ClosedLoop:
     law: Law
     ports: Ports
     params: Any
-    x0: Array
+    case: Cases
+    prices: Prices | None = None
 
-    @property
-    def w(self) -> Any:
-        return np.zeros(self.member.model.core.nw)
+    def r(self, k: Array) -> Any:
+        return _at(self.case.r, k, self.ports.ny)
 
-    @property
-    def r(self) -> Any:
-        return np.zeros(self.ports.ny)
+    def w(self, k: Array) -> Any:
+        return _at(self.case.w, k, self.member.model.core.nw)
 
     def time(self, k: Array) -> Array:
         return k * self.ports.dt
@@ -52,27 +81,54 @@ class ClosedLoop:
         return self.member.model.nominal(z[0])
 
     def y(self, k: Array, z: Any) -> Array:
-        return self.member.model.observe(self.time(k), z[0], self.w)
+        return self.member.model.observe(self.time(k), z[0], self.w(k))
 
     def start(self) -> Any:
-        return self.member.model.lift(self.x0), self.law.memory
+        model, x0 = self.member.model, self.case.x0
+        return model.lift(jnp.zeros(model.core.start_size) if x0 is None else x0), self.law.memory
 
     def act(self, k: Array, z: Any) -> Any:
-        return self.law.act(self.params, k, self.time(k), z[1], self.y(k, z), self.r)
+        return self.law.act(self.params, k, self.time(k), z[1], self.y(k, z), self.r(k))
 
     def advance(self, k: Array, z: Any, a: Any) -> Any:
         u, memory = a
-        return self.member.model.step(k, self.time(k), z[0], u, self.w), memory
+        return self.member.model.step(k, self.time(k), z[0], u, self.w(k)), memory
 
     def outputs(self, k: Array, z: Any, a: Any, following: Any) -> Array:
-        s = Step(u=a[0], x_next=self.x(following), **self._end(k, z)._asdict())
+        s = self.seen(k, z, a, following)
+        if self.prices:
+            return self.prices.at(k, self.probed(s, None))
         return _total(self.member.cost, s)
 
     def finish(self, k: Array, z: Any) -> Array:
+        if self.prices:
+            return self.prices.at(k, self.probed(None, self._end(k, z)))
         return _total(self.member.terminal, self._end(k, z))
 
+    def seen(self, k: Array, z: Any, a: Any, following: Any) -> Step:
+        return Step(u=a[0], x_next=self.x(following), **self._end(k, z)._asdict())
+
+    def probed(self, s: Step | None, end: End | None) -> Array:
+        """Every probe's values in one vector, with zeros for the kind whose argument is None."""
+        pairs = ((probe.fn, end if probe.terminal else s) for probe in self.member.probes)
+        return jnp.concatenate(
+            [jnp.zeros(fn.size) if arg is None else fn(arg) for fn, arg in pairs]
+        )
+
     def _end(self, k: Array, z: Any) -> End:
-        return End(self.time(k), k, self.x(z), self.y(k, z), self.r, self.w, z[1], self.params)
+        return End(
+            self.time(k), k, self.x(z), self.y(k, z), self.r(k), self.w(k), z[1], self.params
+        )
+
+
+def _at(signal: Any, k: Array, size: int) -> Any:
+    if signal is None:
+        return np.zeros(size)
+    if len(signal) == 1:
+        return signal[0]
+    return lax.dynamic_index_in_dim(
+        signal, k, 0, False, allow_negative_indices=False
+    )  # past the end, the last
 
 
 def _total(terms: tuple[Any, ...], s: Step | End) -> Array:

@@ -12,6 +12,8 @@ import numpy as np
 from robustune.compiler import Call, require_memory
 from robustune.problem import programs
 from robustune.problem.batch import Batch
+from robustune.problem.loop import Prices
+from robustune.problem.scenario import Cases
 from robustune.problem.wiring import Wiring
 
 _DIRECTIONS_AT_ONCE = 4
@@ -26,16 +28,22 @@ class Rollouts(NamedTuple):
 
 class Objective:
     def __init__(
-        self, wiring: Wiring, starts: np.ndarray, weights: np.ndarray, discount: float
+        self,
+        wiring: Wiring,
+        cases: Cases,
+        weights: np.ndarray,
+        discount: float,
+        prices: dict[Batch, Prices] | None = None,
     ) -> None:
-        self.wiring, self.starts, self.weights, self.discount = wiring, starts, weights, discount
+        self.wiring, self.cases, self.weights, self.discount = wiring, cases, weights, discount
+        self.starts, self.prices = cases.x0, prices or {}
         self.size = len(wiring.parameters.theta)
         self.low, self.high = wiring.parameters.low, wiring.parameters.high
         self._calls: dict[Any, Call] = {}
         self._gradients: list[Call] = []
 
-    def but(self, starts: np.ndarray, weights: np.ndarray) -> Objective:
-        other = Objective(self.wiring, starts, weights, self.discount)
+    def but(self, cases: Cases, weights: np.ndarray) -> Objective:
+        other = Objective(self.wiring, cases, weights, self.discount)
         other.low, other.high = self.low, self.high
         return other
 
@@ -66,11 +74,22 @@ class Objective:
             self._gradients = [self._call(b, programs.gradient, ()) for b in self.wiring.batches]
         return self._summed([call(theta, steps, steps=steps) for call in self._gradients])
 
+    def gradients(self, theta: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each trajectory's weighted cost and its gradient, by plant and case."""
+        values, rows = np.empty(self.weights.shape), np.empty((*self.weights.shape, self.size))
+        for batch in self.wiring.batches:
+            call = self._call(batch, programs.gradient, (), summed=False)
+            values[batch.places], rows[batch.places] = call(
+                theta, steps, self.discount, steps=steps
+            )
+        return np.where(np.isfinite(values), values, math.inf), rows
+
     def hessian(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
         """The value, the gradient and the Hessian."""
 
         def of(batch: Batch) -> tuple[Any, ...]:
-            if len(batch.places) * len(self.starts) == 1 and 1 < self.size <= _MOST_SIDE_BY_SIDE:
+            lone = len(batch.places) * len(self.starts) == 1 and not self.prices
+            if lone and 1 < self.size <= _MOST_SIDE_BY_SIDE:
                 return self._columns(batch, theta, steps)
             if programs.hessian_is_factored(batch):
                 return self._run(batch, programs.hessian, theta, steps)
@@ -107,7 +126,7 @@ class Objective:
                 np.eye(self.size)[None],
             )
             self._calls[key] = batch.bind(
-                programs.column, (theta, 0, self.discount), self.starts, each
+                programs.column, (theta, 0, self.discount), self.cases, each
             )
         value, gradient, rows = (
             x[0] for x in self._calls[key](theta, steps, self.discount, steps=steps)
@@ -128,9 +147,11 @@ class Objective:
         return self._call(batch, program, more)(theta, steps, self.discount, *more, steps=steps)
 
     def _call(self, batch: Batch, program: Any, more: tuple[Any, ...], summed: Any = True) -> Call:
-        key = batch, program, more and np.shape(more[0])
+        key = batch, program, summed, more and np.shape(more[0])
         if key not in self._calls:
             leading = self.wiring.parameters.theta, 0, self.discount, *more
             weights = self.weights[batch.places]
-            self._calls[key] = batch.bind(program, leading, self.starts, weights, summed)
+            self._calls[key] = batch.bind(
+                program, leading, self.cases, weights, summed, self.prices.get(batch)
+            )
         return self._calls[key]

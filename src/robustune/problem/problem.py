@@ -18,6 +18,7 @@ from robustune.problem.blame import require_defined
 from robustune.problem.noise import Noise
 from robustune.problem.objective import Objective
 from robustune.problem.quadratic import Quadratics, obstacle
+from robustune.problem.scenario import Cases, Scenario, listed, starts_of
 from robustune.problem.settling import Ending, settle
 from robustune.problem.wiring import Named, Wiring, require_sampled
 
@@ -57,6 +58,7 @@ class Problem:
         policy: Policy,
         cost: CostLike | Iterable[CostLike],
         starts: ArrayLike | None = None,
+        scenarios: Scenario | Iterable[Scenario] | None = None,
         duration: float | None = None,
         terminal: CostLike | Iterable[CostLike] | None = None,
         weights: ArrayLike | None = None,
@@ -74,12 +76,10 @@ class Problem:
             raise TypeError(
                 f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
             )
-        rows = (
-            None
-            if starts is None and noise and (noise.persists or noise.start is not None)
-            else _starts(starts)
-        )
-        weights = _weights(weights, len(named), 1 if rows is None else len(rows))
+        excited = noise and (noise.persists or noise.start is not None)
+        runs = _runs(starts, scenarios, bool(excited))
+        rows: Any = starts_of(runs) if starts is None else _starts(starts)
+        weights = _weights(weights, len(named), len(runs) or len(rows))
         discount = inputs.number(discount, "discount", positive=True)
         if discount > 1:
             raise ValueError(
@@ -101,14 +101,14 @@ class Problem:
             _require_time_invariant(wiring, terminal is not None, discount)
         else:
             wiring.require_steps(self._steps)
+        cases = wiring.cases(runs, rows, self._steps) if runs else Cases(rows)
         wiring.require_startable(
-            np.ones(1) if noise and noise.start is not None else np.asarray(rows), "starts"
+            np.ones(1) if noise and noise.start is not None else rows, "starts"
         )
         self._quadratics = None
-        if _goes_by_lyapunov(wiring, self._steps, noise, backend):
+        if _goes_by_lyapunov(wiring, self._steps, cases, noise, backend):
             self._quadratics = Quadratics(wiring, rows, weights, discount, noise or Noise())
-        rows = np.zeros((1, wiring.models[0].core.start_size)) if rows is None else rows
-        self._objective = Objective(wiring, rows, weights, discount)
+        self._objective = Objective(wiring, cases, weights, discount)
         self._parameters = wiring.parameters
 
     @property
@@ -233,9 +233,11 @@ def _all_finite(values: np.ndarray) -> bool:
     return quick or bool(np.isfinite(values).all())
 
 
-def _goes_by_lyapunov(wiring: Wiring, steps: int | None, noise: Noise | None, backend: str) -> bool:
+def _goes_by_lyapunov(
+    wiring: Wiring, steps: int | None, cases: Cases, noise: Noise | None, backend: str
+) -> bool:
     """Rollouts serve a linear-quadratic problem only if asked for, or if a long delay makes them quicker."""
-    why_not = obstacle(wiring, steps)
+    why_not = obstacle(wiring, steps, cases.is_driven)
     if why_not and not wiring.ports.dt:
         raise ValueError(
             f"plants[0] is continuous (dt=0), which only a linear-quadratic problem allows, but "
@@ -250,6 +252,16 @@ def _goes_by_lyapunov(wiring: Wiring, steps: int | None, noise: Noise | None, ba
     return backend == "auto" and all(
         model.state_count <= max(150, 3 * model.core.nx) for model in wiring.models
     )
+
+
+def _runs(starts: Any, scenarios: Any, has_noise: bool) -> dict[str, Scenario]:
+    if starts is not None and scenarios is not None:
+        raise ValueError("Give starts or scenarios, not both. A Scenario can have a start.")
+    if starts is None and scenarios is None and not has_noise:
+        raise ValueError(
+            "Give starts, as in starts=[[1, 0]], or scenarios, as in [Scenario(reference=1)]."
+        )
+    return {} if starts is not None else listed(Scenario() if scenarios is None else scenarios)
 
 
 def _starts(starts: Any) -> np.ndarray:

@@ -15,11 +15,13 @@ from robustune.problem.noise import Noise
 from robustune.problem.wiring import Wiring
 
 
-def obstacle(wiring: Wiring, steps: int | None) -> str | None:
+def obstacle(wiring: Wiring, steps: int | None, is_driven: bool) -> str | None:
     """Why the problem is not one of these, if it is not."""
     parameters = wiring.parameters
     if steps is not None:
         return "it has a duration"
+    if is_driven:
+        return "a scenario has a reference or a disturbance"
     if not wiring.linear_plants:
         return "a plant is not linear"
     if wiring.law.gain is None or parameters.gain_entries(wiring.law.gain) is None:

@@ -16,7 +16,7 @@ _NEGLIGIBLE = 1e-10  # the second half's share of the cost; what follows it is f
 
 
 class Loops(NamedTuple):
-    """For each plant, at its equilibrium. A loop that has none has an infinite radius."""
+    """For each plant, the worst over its equilibria. A loop that has none has an infinite radius."""
 
     stable: np.ndarray
     radii: np.ndarray
@@ -36,20 +36,23 @@ def loops_at(objective: Objective, theta: np.ndarray, steps: int) -> Loops:
     """
     wiring, size = objective.wiring, objective.starts.shape[1]
     has_goal = wiring.goal is not None and len(wiring.goal) == size
-    near = wiring.goal if wiring.goal is not None and has_goal else np.zeros(size)
-    rests = [equilibria(batch, theta, near, aimed=True) for batch in wiring.batches]
-    aimless = not has_goal and not wiring.law.aims_at
+    near, (held, which) = wiring.goal if has_goal else None, objective.cases.held()
+    rests = [equilibria(batch, theta, held, near, aimed=True) for batch in wiring.batches]
+    aimless = not has_goal and not wiring.law.aims_at and held.r is None
     if any(not rest.found.all() or (aimless and rest.cost.any()) for rest in rests):
         ends = objective.rollouts(theta, steps).ends
         for i, (batch, end) in enumerate(zip(wiring.batches, ends, strict=True)):
-            if end.shape[2] == size:
-                reached = equilibria(batch, theta, end[:, 0], aimed=False)
+            if end.shape[2] == (size or batch.example.model.core.start_size):
+                firsts = np.unique(which, return_index=True)[1]
+                reached = equilibria(batch, theta, held, end[:, firsts], aimed=False)
                 use = reached.found & (~rests[i].found | (aimless & (reached.cost < rests[i].cost)))
                 rests[i] = Equilibria(*rowwise(use, reached, rests[i]))
     stable, (radii, costs) = np.empty(len(wiring.names), bool), np.empty((2, len(wiring.names)))
     for batch, rest in zip(wiring.batches, rests, strict=True):
-        stable[batch.places], costs[batch.places] = rest.stable, rest.cost
-        radii[batch.places] = np.where(rest.found, rest.growth, np.inf)
+        shape = len(batch.places), held.total
+        stable[batch.places] = rest.stable.reshape(shape).all(axis=1)
+        costs[batch.places] = abs(rest.cost).reshape(shape).max(axis=1)
+        radii[batch.places] = np.where(rest.found, rest.growth, np.inf).reshape(shape).max(axis=1)
     return Loops(stable, radii, costs, rests)
 
 
@@ -95,7 +98,8 @@ class Outcome(NamedTuple):
             Ending.COSTLY_REST: (
                 f"{plant} comes to rest where the stage cost is not zero, so the total is infinite. "
                 "Give a `duration` or a `discount`, or set the cost's `goal` and `u_goal` to the "
-                "state and input that hold there, and aim the policy at them (`y0`, `u0`)"
+                "state and input that hold there, and aim the policy at them (`y0`, `u0`). To hold a "
+                "reference, it needs integral action and no weight on the input"
             ),
             Ending.STRANDED: (
                 f"from some start {plant} comes to rest away from the goal, so the total is infinite. "
@@ -157,7 +161,9 @@ def _motion(
     for batch, *ends in zip(
         objective.wiring.batches, first.ends, earlier.ends, later.ends, strict=True
     ):
-        scale = max(abs(objective.starts).max(), abs(ends[0]).max(), abs(ends[2]).max(), 1e-300)
+        scale = max(
+            abs(objective.starts).max(initial=0), abs(ends[0]).max(), abs(ends[2]).max(), 1e-300
+        )
         motion = max(motion, abs(ends[2] - ends[1])[counted[batch.places]].max(initial=0) / scale)
     return motion
 

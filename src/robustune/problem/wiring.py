@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -14,16 +15,20 @@ import numpy as np
 from robustune.compiler import Backend
 from robustune.costs.cost import Cost, End, Step, Terms
 from robustune.describing.inputs import require_64_bits
-from robustune.describing.snapshot import shaped
+from robustune.describing.snapshot import shaped, snapshot
 from robustune.plants import Plant
 from robustune.plants.models import Model
 from robustune.policies import Policy
 from robustune.policies.parameters import Parameters
 from robustune.policies.policy import Ports
 from robustune.problem.batch import Batch
-from robustune.problem.loop import Member
+from robustune.problem.loop import Member, Probe
+from robustune.problem.scenario import Cases, Scenario
 
 Named = tuple[str, Cost]
+Watched = tuple[
+    str, Callable[[Any], Any], bool
+]  # a name, a function of s, and whether it is terminal
 
 
 class Wiring:
@@ -57,12 +62,21 @@ class Wiring:
         self._form_batches(costs, terminals)
 
     def _form_batches(
-        self, costs: Sequence[Named] | None, terminals: Sequence[Named] | None
+        self,
+        costs: Sequence[Named] | None,
+        terminals: Sequence[Named] | None,
+        watched: Sequence[Watched] = (),
     ) -> None:
+        self._probes: dict[Any, tuple[Probe, ...]] = {}
         self._terms: dict[Any, Terms] = {}
         self.costs = [self._term(costs, i, Step) for i in range(len(self.models))]
         members = [
-            Member(model, self.costs[i].parts, self._term(terminals, i, End).parts)
+            Member(
+                model,
+                self.costs[i].parts,
+                self._term(terminals, i, End).parts,
+                self._probed(watched, i),
+            )
             for i, model in enumerate(self.models)
         ]
         self.never_negative = all(terms.never_negative for terms in self._terms.values())
@@ -83,6 +97,52 @@ class Wiring:
         other._form_batches([("cost", cost)] * len(self.names), None)
         return other
 
+    def watching(self, *signals: Watched | str) -> Wiring:
+        """The same loops, with probes and no cost. A string stands for that field of `s`."""
+        other = copy.copy(self)
+        watched = [("", attrgetter(x), False) if isinstance(x, str) else x for x in signals]
+        other._form_batches(None, None, watched)
+        return other
+
+    def _probed(self, watched: Sequence[Watched], i: int) -> tuple[Probe, ...]:
+        core, plant = self.models[i].core, self.names[i]
+        key = core.nominal_size, core.nw
+        if key not in self._probes:
+            s = example_step(core, self.law.memory, self.parameters.policy.params)
+            self._probes[key] = tuple(
+                Probe(
+                    snapshot(
+                        fn,
+                        f"{name} (on {plant})",
+                        {"s": s.end if terminal else s},
+                        None,
+                        "a number or a vector",
+                    ),
+                    terminal,
+                )
+                for name, fn, terminal in watched
+            )
+        first = next(iter(self._probes.values()))
+        for (name, *_), probe, other in zip(watched, self._probes[key], first, strict=True):
+            fields = (End if probe.terminal else Step)._fields
+            reads = any(
+                probe.fn.reads(j) for j, field in enumerate(fields) if field.startswith("x")
+            )
+            core.require_meaningful_state(plant, f"{name} reads", name and reads)
+            if probe.fn.size != other.fn.size:
+                raise ValueError(
+                    f"{name} has {probe.fn.size} values on {plant}, but {other.fn.size} on {self.names[0]}."
+                )
+        return self._probes[key]
+
+    def cases(
+        self, scenarios: dict[str, Scenario], x0: np.ndarray | None, steps: int | None
+    ) -> Cases:
+        cores = {name: model.core for name, model in zip(self.names, self.models, strict=True)}
+        if x0 is not None:
+            self.require_startable(x0, "The start")
+        return Cases.of(scenarios, x0, cores, self.ports.dt, steps)
+
     def require_steps(self, steps: int) -> None:
         if self.law.steps is not None and steps > self.law.steps:
             raise ValueError(
@@ -97,13 +157,11 @@ class Wiring:
         key = id(cost), kind, core.nominal_size, core.nw
         if key not in self._terms:
             s = example_step(core, self.law.memory, self.parameters.policy.params)
-            self._terms[key] = cost.terms(
-                kind(*(getattr(s, f) for f in kind._fields)), name, self.names[i]
-            )
+            self._terms[key] = cost.terms(s.end if kind is End else s, name, self.names[i])
         core.require_meaningful_state(self.names[i], f"{name} weighs", self._terms[key].reads_state)
         return self._terms[key]
 
-    def require_startable(self, starts: np.ndarray, name: str) -> None:
+    def require_startable(self, starts: Any, name: str) -> None:
         for plant, model in zip(self.names, self.models, strict=True):
             model.require_meaningful_state(
                 plant, f"{name} sets", getattr(model.core, "opaque", False) and np.any(starts)

@@ -24,7 +24,7 @@ def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Ver
     with contextlib.suppress(OutOfIterations):
         for start in _routes(run, landscape, theta):
             if landscape.value(start) == math.inf or (
-                results and growth(objective, start, steps) > 1e6
+                results and not objective.cases.varies and growth(objective, start, steps) > 1e6
             ):
                 continue
             results.append(run.finish(landscape, start, share=1 / 8))
@@ -80,6 +80,8 @@ def _routes(run: Run, landscape: Landscape, theta: np.ndarray) -> Iterator[np.nd
 
 def _is_sound(landscape: Landscape, theta: np.ndarray, most_growth: float) -> bool:
     objective, steps = landscape.objective, landscape.steps
+    if objective.cases.varies and objective.wiring.time_invariant:  # a late step looks like growth
+        return all(loops_at(objective, theta, steps).stable) and landscape.value(theta) < math.inf
     if not objective.wiring.time_invariant:
         return growth(objective, theta, steps) < 1e3
     return growth(objective, theta, steps) < most_growth and all(

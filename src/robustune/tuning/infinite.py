@@ -45,6 +45,7 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
     found = run.finish(landscape, theta)
     if objective.discount == 1 and (inside := _away_from_the_edge(run, landscape, found, theta)):
         return inside
+    hidden = hidden and not objective.cases.is_driven
     hidden = hidden and np.linalg.matrix_rank(objective.starts) < objective.starts.shape[1]
     notes = f"; but some mode is excited by no start, so {MORE_STARTS}" * int(hidden)
     return Verdict.on(found, notes + _HELD * (objective is not whole))
@@ -54,12 +55,12 @@ def _holding_offsets(objective: Objective, theta: np.ndarray) -> Objective:
     """If the loops rest at no cost, hold the parameters that would move them, such as biases."""
     if objective.discount < 1:
         return objective
-    loops, size = loops_at(objective, theta, 64), objective.starts.shape[1]
+    loops, cases = loops_at(objective, theta, 64), objective.cases.held()[0]
     scale = abs(objective.rollouts(theta, 1).value)
     if not all(rest.found.all() for rest in loops.rests) or abs(loops.costs).max() > 1e-12 * scale:
         return objective
     pairs = zip(objective.wiring.batches, loops.rests, strict=True)
-    held = np.any([offsets(batch, theta, rest.z, size) for batch, rest in pairs], axis=0)
+    held = np.any([offsets(batch, theta, cases, rest.z) for batch, rest in pairs], axis=0)
     return objective.holding(held, theta) if held.any() and not held.all() else objective
 
 

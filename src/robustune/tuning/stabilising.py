@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
 from robustune.costs import Quadratic
 from robustune.problem.objective import Objective
+from robustune.problem.scenario import Cases
 from robustune.problem.settling import MOST_STEPS, Ending, Loops, loops_at, settle
 from robustune.tuning.continuation import lengthening
 from robustune.tuning.run import Run
@@ -20,12 +22,12 @@ def aids(objective: Objective, theta: np.ndarray) -> Iterator[Objective]:
     yield objective
     yield near_the_equilibrium(objective, theta)
     centre = _centre(objective, theta)
-    if all(
+    if not objective.cases.is_driven and all(
         batch.example.model.core.nominal_size == len(centre) for batch in objective.wiring.batches
     ):
         wiring = objective.wiring.with_cost(Quadratic(1, goal=centre))
         yield near_the_equilibrium(
-            Objective(wiring, objective.starts, objective.weights, 1.0), theta
+            Objective(wiring, objective.cases, objective.weights, 1.0), theta
         )
 
 
@@ -37,19 +39,29 @@ def _centre(objective: Objective, theta: np.ndarray) -> np.ndarray:
 
 def near_the_equilibrium(objective: Objective, theta: np.ndarray) -> Objective:
     """From starts along each state alone, so close that the loop is all but linear."""
+    around = _around(objective, theta, 0.01)
+    return (
+        objective.but(around, np.ones((len(objective.weights), around.total)))
+        if around.total
+        else objective
+    )
+
+
+def _around(objective: Objective, theta: np.ndarray, share: float) -> Cases:
+    """A start along each state, under the first case's signals."""
     centre = _centre(objective, theta)
-    reach = 0.01 * (abs(objective.starts - centre).max() or 1.0)
-    weights = np.ones((len(objective.weights), len(centre)))
-    return objective.but(centre + reach * np.eye(len(centre)), weights)
+    reach = share * (abs(objective.starts - centre).max(initial=0) or 1.0)
+    return objective.cases.taken(np.zeros(len(centre), int))._replace(
+        x0=centre + reach * np.eye(len(centre))
+    )
 
 
 def probing(objective: Objective, theta: np.ndarray, share: float) -> Objective:
     """With one more start along each state, a little way from the equilibrium."""
-    size, centre = objective.starts.shape[1], _centre(objective, theta)
-    reach = 0.1 * (abs(objective.starts - centre).max() or 1.0)
-    starts = np.vstack([objective.starts, centre + reach * np.eye(size)])
-    added = np.full((len(objective.weights), size), share * objective.weights.max())
-    return objective.but(starts, np.hstack([objective.weights, added]))
+    around = _around(objective, theta, 0.1)
+    cases = jax.tree.map(lambda *parts: np.concatenate(parts), objective.cases, around)
+    added = np.full((len(objective.weights), around.total), share * objective.weights.max())
+    return objective.but(cases, np.hstack([objective.weights, added]))
 
 
 def until_settled(

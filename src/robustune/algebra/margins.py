@@ -7,11 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from robustune.analysis.frequency import LinearLoop
-from robustune.plants import Plant
-from robustune.policies import Policy
+from robustune.algebra.loops import LinearLoop
 
 Curve = Callable[[np.ndarray], np.ndarray]
 
@@ -41,12 +38,10 @@ class Margins:
         )
 
 
-def margins(plant: Plant, policy: Policy, *, at: ArrayLike | None = None) -> Margins:
-    """At each input of the plant in turn. A nonlinear loop is linearised where `stability` does."""
-    loop = LinearLoop(plant, policy, at)
+def margins_of(loop: LinearLoop) -> Margins:
     omega = loop.frequencies()
     with np.errstate(all="ignore"):
-        each = tuple(_of_one(loop, loop.opened_at(i), omega) for i in range(plant.nu))
+        each = tuple(_of_one(loop, loop.opened_at(i), omega) for i in range(len(loop.system.C)))
     phases = [one.phase_deg for one in each]
     return Margins(
         stable=loop.stable,
@@ -92,13 +87,13 @@ def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
         ),
         phase_deg=phase,
         delay=float((lags % (2 * np.pi) / gain_crossovers).min(initial=math.inf)),
-        disk=float(1 / np.nanmax(imbalance(_with_extremes(imbalance, omega)))),
+        disk=float(1 / np.nanmax(imbalance(with_extremes(imbalance, omega)))),
         gain_crossovers=gain_crossovers,
         phase_crossovers=real,
     )
 
 
-def _with_extremes(curve: Curve, omega: np.ndarray) -> np.ndarray:
+def with_extremes(curve: Curve, omega: np.ndarray) -> np.ndarray:
     """The grid, and the top of each peak and the bottom of each dip on it."""
     slopes = np.diff(curve(omega))
     turns = np.flatnonzero(
@@ -116,7 +111,7 @@ def _with_extremes(curve: Curve, omega: np.ndarray) -> np.ndarray:
 
 def _roots(curve: Curve, omega: np.ndarray) -> np.ndarray:
     """Every change of sign, even a pair that lies between two points of the grid."""
-    omega = _with_extremes(curve, omega)
+    omega = with_extremes(curve, omega)
     values = curve(omega)
     omega, above = omega[abs(values) > 1e-12], values[abs(values) > 1e-12] > 0  # not mere rounding
     changes = np.flatnonzero(above[:-1] != above[1:])
