@@ -65,7 +65,7 @@ def test_the_saturated_pid_optimum():
         duration=10,
     )
     result = rt.tune(problem)
-    z, found = control.tf("z", dt=0.02), result.policy
+    z, found = control.tf([1, 0], 1, 0.02), result.policy
     C = found.kp + found.ki * 0.02 / (z - 1) + found.kd * (z - 1) / (0.02 * z)
     flexible = control.ss(100 / (s + 1) ** 2 / (s**2 + s + 100)).sample(0.02)
     radius = abs(control.feedback(flexible, control.ss(C)).poles()).max()

@@ -1,0 +1,1 @@
+"""What leaves the library: saved files, C code, plots and reports."""

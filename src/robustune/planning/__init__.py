@@ -1,0 +1,1 @@
+"""Planning along trajectories: differential dynamic programming and predictive control."""
