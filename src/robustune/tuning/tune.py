@@ -6,17 +6,11 @@ import numpy as np
 
 from robustune.describing import inputs
 from robustune.problem import Problem
-from robustune.tuning import methods
+from robustune.tuning.choice import chosen
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence
 from robustune.tuning.result import Result
 from robustune.tuning.run import Run, Verdict
 
-_METHODS: dict[str, type[methods.Method]] = {
-    "newton": methods.Newton,
-    "quasi-newton": methods.QuasiNewton,
-    "newton-cg": methods.NewtonCG,
-    "gradient-descent": methods.GradientDescent,
-}
 _UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 
 
@@ -53,10 +47,8 @@ def tune(
         raise ValueError(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )
-    method = _by_size(objective.size) if method == "auto" else method
-    if method not in _METHODS:
-        raise ValueError(f"method is {method!r}, but it must be 'auto' or one of {list(_METHODS)}.")
-    budget, restarts = _METHODS[method].most_iterations, inputs.count(restarts, "restarts", 0)
+    method, kind = chosen(method, objective)
+    budget, restarts = kind.most_iterations, inputs.count(restarts, "restarts", 0)
     plan: ByRollouts | ByLyapunov = ByRollouts(objective, problem.steps)
     if problem._quadratics:
         plan, budget = (
@@ -66,7 +58,7 @@ def tune(
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     theta = np.clip(parameters.theta, parameters.low, parameters.high)
     run = Run(
-        _METHODS[method],
+        kind,
         theta,
         inputs.number(tolerance, "tolerance", positive=True),
         budget,
@@ -100,9 +92,3 @@ def tune(
         plant_stable=evidence.stable,
         plant_growth=evidence.growth,
     )
-
-
-def _by_size(parameters: int) -> str:
-    if parameters <= 128:
-        return "newton"
-    return "quasi-newton" if parameters <= 5000 else "newton-cg"
