@@ -5,12 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from robustune.compiler.c_source import c_source
+from robustune.compiler.c_text import Precision
 from robustune.compiler.graph import Unsupported
 from robustune.compiler.native import NativeKernel
 from robustune.compiler.program import Arguments, Axes, Call, Loops, require_memory
 from robustune.compiler.xla import XlaKernel
 
-__all__ = ["Backend", "Call", "Loops", "Program", "Unsupported", "compile", "require_memory"]
+__all__ = [
+    "Backend",
+    "Call",
+    "Loops",
+    "Precision",
+    "Program",
+    "Unsupported",
+    "c_source",
+    "compile",
+    "require_memory",
+]
 
 Backend = Literal["native", "xla"]
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from robustune.compiler.graph import FLOAT, INT, Node, is_nan, maximum, minimum, select
+from robustune.compiler.graph import FLOAT, INT, Graph, Node, is_nan, maximum, minimum, select
 from robustune.compiler.loops import when
 
 # Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
@@ -26,9 +26,21 @@ _HALF_PI = tuple(
 _LN2 = tuple(map(float.fromhex, ("0x1.62e42feep-1", "0x1.a39ef35793c76p-33")))
 
 
+class LibraryGraph(Graph):
+    """A graph that leaves these functions to the C library."""
+
+
 def library(name: str, *args: Node) -> Node:
     """A call to the C library, one lane at a time."""
     return args[0].graph.node("call", args, FLOAT, name)
+
+
+def _or_library(series: Callable[..., Node]) -> Callable[..., Node]:
+    def function(*args: Node) -> Node:
+        plain = isinstance(args[0].graph, LibraryGraph)
+        return library(series.__name__, *args) if plain else series(*args)
+
+    return function
 
 
 def copysign(size: Node, sign: Node) -> Node:
@@ -39,14 +51,17 @@ def sqrt(x: Node) -> Node:
     return x.apply("sqrt")
 
 
+@_or_library
 def sin(x: Node) -> Node:
     return _sin_cos(x)[0]
 
 
+@_or_library
 def cos(x: Node) -> Node:
     return _sin_cos(x)[1]
 
 
+@_or_library
 def tan(x: Node) -> Node:
     return sin(x).over(cos(x))
 
@@ -77,6 +92,7 @@ def _is_huge(angle: Node) -> Node:
     return abs(angle) > 1e6
 
 
+@_or_library
 def exp(x: Node) -> Node:
     def far(near: Node, x: Node) -> tuple[Node, Node]:
         return select(abs(x) > 700.0, _far_exp(x), near), x
@@ -97,6 +113,7 @@ def _far_exp(x: Node) -> Node:
     return (1.0 + _expm1_near_zero(r)) * scale * select(high, 2.0, 1.0)
 
 
+@_or_library
 def expm1(x: Node) -> Node:
     k, r = _reduce(minimum(maximum(x, -40.0), 710.0), 1 / math.log(2), _LN2)
     half = _power_of_two(k - 1)
@@ -107,6 +124,7 @@ def _expm1_near_zero(r: Node) -> Node:
     return r + r * r * _evaluate(r, _series(_exp_term, -0.35, 0.35, 11))
 
 
+@_or_library
 def tanh(x: Node) -> Node:
     """Lambert's continued fraction, x / (1 + x² / (3 + x² / (5 + …))), needs no reduction near 0."""
     if ("tanh", x) not in x.graph.memo:
@@ -141,16 +159,19 @@ def logistic(x: Node) -> Node:
     return 1.0 / (1.0 + exp(-x))
 
 
+@_or_library
 def sinh(x: Node) -> Node:
     e = expm1(abs(x))
     return _mended(copysign(0.5 * (e + e.over(e + 1.0)), x), lambda x: abs(x) > 700.0, "sinh", x)
 
 
+@_or_library
 def cosh(x: Node) -> Node:
     e = exp(abs(x))
     return _mended(0.5 * e + 0.5 / e, lambda x: abs(x) > 700.0, "cosh", x)
 
 
+@_or_library
 def log(x: Node) -> Node:
     k, near_one = _log_parts(x)
     otherwise = select(x.eq(0.0), -math.inf, select(x > 0.0, x, math.nan))
@@ -167,16 +188,19 @@ def _log_parts(x: Node) -> tuple[Node, Node]:
     return k, f - s * (f - s * s * _evaluate(s * s, _series(_log_term, 0, 0.03, 7)))
 
 
+@_or_library
 def log1p(x: Node) -> Node:
     rounded = x.apply("add", 1.0)  # unfused, because its rounding error is recovered below
     lost = x.apply("sub", rounded - 1.0) / rounded
     return log(rounded) + select((rounded > 0.0) & (rounded < math.inf), lost, 0.0)
 
 
+@_or_library
 def atan(x: Node) -> Node:
     return copysign(_first_quadrant(abs(x), x.like(1.0)), x)
 
 
+@_or_library
 def atan2(y: Node, x: Node) -> Node:
     a, b = abs(y), abs(x)
     shrink = select(maximum(a, b) > 1e300, 0.25, 1.0)  # a + b must not overflow
@@ -185,10 +209,12 @@ def atan2(y: Node, x: Node) -> Node:
     return copysign(select(_bits(x) < 0, math.pi - angle, angle), y)
 
 
+@_or_library
 def asin(x: Node) -> Node:
     return copysign(_first_quadrant(abs(x), sqrt((1.0 - x) * (1.0 + x))), x)
 
 
+@_or_library
 def acos(x: Node) -> Node:
     return 2.0 * _first_quadrant(sqrt(1.0 - x), sqrt(1.0 + x))
 
@@ -218,6 +244,8 @@ def power(x: Node, y: Node) -> Node:
             x = select(x.eq(-math.inf) | x.eq(0.0), abs(x), x)
             value = integer_power(x, int(abs(y.attr))) * sqrt(x)
             return value if y.attr > 0 else 1.0 / value
+    if isinstance(x.graph, LibraryGraph):
+        return library("pow", x, y)
     # x^y = 2^(k y) (1 + f)^y. The leading half of y times k is exact, and so is its integer part.
     k, near_one = _log_parts(x)
     leading = _from_bits(_bits(y) & -(2**26))
