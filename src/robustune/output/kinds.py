@@ -1,0 +1,91 @@
+"""What a saved file holds for each kind of policy, and how the policy is made again.
+
+To add a kind, add a row here, a case to tests/output/test_saving.py and a row to the manual.
+Names that files already use never change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from robustune import policies
+from robustune.output.documents import Field
+from robustune.policies import Policy
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`make(contents, **options)` calls the constructor, which checks what the file says.
+
+    The contents are the policy's `params`, or else the `members` that hold them: a dictionary of
+    named parts, or a list. Each option is an attribute, given with the function that reads it.
+    """
+
+    cls: type[Policy]
+    make: Callable[..., Policy]
+    options: Mapping[str, Callable[[Field], Any]] = field(default_factory=dict)
+    members: Callable[[Any], dict[str, Policy] | list[Policy]] | None = None
+
+
+def _by_name(cls: Any, members: Any = None, **options: Callable[[Field], Any]) -> Kind:
+    """A kind whose constructor takes each parameter or part by its name."""
+    return Kind(cls, lambda contents, **given: cls(**contents, **given), options, members)
+
+
+def _optional(read: Callable[[Field], Any]) -> Callable[[Field], Any]:
+    return lambda given: None if given.value is None else read(given)
+
+
+def _limits(given: Field) -> tuple[np.ndarray, ...]:
+    return tuple(side.bounds() for side in given.items(2))
+
+
+def _parts(policy: Any) -> dict[str, Policy]:
+    return policy.parts
+
+
+def _pid(params: Any, **options: Any) -> Policy:
+    """Tuning may take `tf` a little below 0 once its bound is lifted."""
+    return policies.PID(**params | {"tf": abs(params["tf"])}, **options)
+
+
+def _network(params: Any) -> Policy:
+    weights = params["weights"]
+    return policies.Network([weights[0].shape[1], *map(len, weights)])
+
+
+KINDS = {
+    "Linear": _by_name(policies.Linear),
+    "Sequence": _by_name(policies.Sequence),
+    "StateSpace": _by_name(policies.StateSpace),
+    "PID": Kind(
+        policies.PID, _pid, {"limits": _optional(_limits), "anti_windup": _optional(Field.text)}
+    ),
+    "RST": _by_name(policies.RST, integral=Field.flag, limits=_optional(_limits)),
+    "TransferFunction": _by_name(policies.TransferFunction, integral=Field.flag),
+    "Network": Kind(policies.Network, _network),
+    "Function": Kind(policies.Function, lambda params, law: policies.Function(law, params)),
+    "Schedule": Kind(
+        policies.Schedule,
+        policies.Schedule,
+        {
+            "points": Field.numbers,
+            "output": _optional(Field.count),
+            "reference": _optional(Field.count),
+        },
+        lambda policy: policy.policies,
+    ),
+    "On": Kind(
+        policies.On,
+        lambda members, outputs: policies.On(*members, outputs=outputs),  # type: ignore[misc]
+        {"outputs": Field.counts},
+        lambda policy: [policy.policy],
+    ),
+    "Cascade": _by_name(policies.Cascade, _parts),
+    "Sum": _by_name(policies.Sum, _parts),
+    "Stack": _by_name(policies.Stack, _parts),
+}
