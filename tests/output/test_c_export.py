@@ -65,7 +65,7 @@ class Controller:
         self.library = built(self.source)
         self.nu = int(re.search(r"_NU (\d+)", self.header.read_text())[1])
         self.dtype = np.float64 if precision == "double" else np.float32
-        self.state = np.full(1000, 123456789123456789)  # init must not count on zeros
+        self.state = np.full(10_000, 123456789123456789)  # init must not count on zeros
         self.library.controller_init(pointer(self.state))
 
     def __call__(self, y, r=None):
@@ -179,7 +179,7 @@ def test_tables_hold_their_last_row_for_ever_while_time_runs_on(tmp_path):
 def test_simple_policies_read_as_their_equations(tmp_path):
     text = export_c(Linear([[973, 54]]), tmp_path, plant=plant(2))[1].read_text()
     assert "u[0] = -(973.0 * (y[0] - r[0]) + 54.0 * (y[1] - r[1]));" in text
-    text = export_c(Network((2, 200, 200, 1)), tmp_path, plant=plant(2))[1].read_text()
+    text = export_c(Network((3, 200, 200, 1)), tmp_path, plant=plant(3))[1].read_text()
     assert re.search(r"static const double controller_table\d\[40000\]", text)
     assert text.count("tanh(") == 2
     assert len(text[text.index("void controller_step") :].splitlines()) < 100
@@ -285,6 +285,7 @@ def assert_c_agrees(folder, fn, *batches, rtol=1e-8, atol=1e-9):
     every = inputs | outputs
     parameters = ", ".join(f"{TYPES[x.dtype.kind][0]} *{name}" for name, x in every.items())
     unused = "".join(f"(void){name};" for name in every)
+    unused += "".join(f"static {kind} {name}[{size}];" for kind, name, size in source.arrays)
     text = f"#include <math.h>\n{source.definitions}void f({parameters}) {{{unused}\n{source.body}\n}}\n"
     (folder / "f.c").write_text(text)
     function = built(folder / "f.c", "-O0").f

@@ -41,7 +41,7 @@ class CSource:
     definitions: str  # tables and small functions, to stand before the function
     body: str  # its statements, indented
     reads: frozenset[str]  # the inputs that it needs
-    stack_bytes: int  # in its arrays
+    arrays: list[tuple[str, str, int]]  # the type, name and size of each that it works in
 
 
 def c_source(
@@ -52,12 +52,14 @@ def c_source(
     prefix: str,
     precision: Precision = "double",
     counts: Sequence[str] = (),
+    workspace: str = "",
 ) -> CSource:
     """Statements that set `outputs` to `fn(*inputs)`, and need only `<math.h>`.
 
     Each is named by a C expression: a flat array, or a variable if its shape is (). Integers are
     `long long` and booleans `int`. Every input is read before any output is set, so they may
-    overlap. The inputs in `counts` lie from 0 to 2⁶². Raises `Unsupported` as native code does.
+    overlap. The inputs in `counts` lie from 0 to 2⁶². The caller declares the result's `arrays`, and
+    `workspace` is the text that reaches them. Raises `Unsupported` as native code does.
     """
     graph = RangedGraph()
     given = [_input(graph, name, item, name in counts) for name, item in inputs.items()]
@@ -67,7 +69,7 @@ def c_source(
         name: list(tensor.nodes.flat) if isinstance(tensor, Scalars) else [tensor.array]
         for name, tensor in results.items()
     }
-    printer = _Printer(Schedule([x for nodes in roots.values() for x in nodes]), graph)
+    printer = _Printer(Schedule([x for nodes in roots.values() for x in nodes]), graph, workspace)
     return printer.printed(Code(precision, prefix), roots, results)
 
 
@@ -86,8 +88,8 @@ class _Printer(Emitter):
     code: Code
     values: dict[Node, Term]  # type: ignore[assignment]
 
-    def __init__(self, schedule: Schedule, graph: RangedGraph) -> None:
-        self.schedule, self.graph = schedule, graph
+    def __init__(self, schedule: Schedule, graph: RangedGraph, workspace: str) -> None:
+        self.schedule, self.graph, self.workspace = schedule, graph, workspace
         self.nodes = sorted(schedule.live, key=lambda node: node.id)
         self.counters = {node: c for node in self.nodes if (c := _counter(node)) is not None}
         self.spans = graph.spans | {c: (0, x.attr.trips - 1) for x, c in self.counters.items()}
@@ -105,13 +107,11 @@ class _Printer(Emitter):
         tables = self._bind_constants()
         self.run(self._needed(self.schedule.top()), self.schedule.roots, level=0)
         self._set(roots, results)
-        arrays = [f"    {code.type(b.kind)} {b.pointer}[{b.size}] = {{0}};" for b in self.scratch]
-        sizes = {FLOAT: 8 if code.precision == "double" else 4, INT: 8, BOOL: 4}
         return CSource(
             "".join(f"{text}\n\n" for text in (*tables, *code.declarations.values())),
-            "\n".join([*arrays, code.text()]),
+            code.text(),
             frozenset(node.attr for node in self.nodes if node.op == "input"),
-            sum(buffer.size * sizes[buffer.kind] for buffer in self.scratch),
+            [(code.type(array.kind), array.pointer, array.size) for array in self.scratch],
         )
 
     def _bind_constants(self) -> list[str]:
@@ -247,7 +247,7 @@ class _Printer(Emitter):
         else:
             place = len(self.scratch)
             self.scratch.append(Buffer(f"a{place}", array.kind, False, array.size))
-        return Buffer(f"a{place}", array.kind, False, array.size, offset=place)
+        return Buffer(f"{self.workspace}a{place}", array.kind, False, array.size, offset=place)
 
     def _release(self, buffer: Buffer | None) -> None:
         if buffer is not None and buffer.offset is not None and not buffer.pins:

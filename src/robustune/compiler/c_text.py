@@ -18,7 +18,7 @@ from robustune.compiler.graph import BOOL, FLOAT, INT, Kind
 
 Precision = Literal["double", "float"]
 _WIDTH = 100
-_UNBROKEN = re.compile(r"\[[^][]*\]| [*/=] |[-+?:] ")
+_UNBROKEN = re.compile(r"\([^();]{0,40}\)|\[[^][]*\]| [*/=] |[-+?:] ")
 
 # Each gives its result's type, its parameters and its body. Integers wrap, as they do in JAX.
 _HELPERS = {

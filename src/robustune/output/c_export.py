@@ -56,7 +56,7 @@ typedef struct {{
 void {name}_init({name}_state *state);
 
 /* Sets the plant's inputs u from its outputs y and their references r, which may be NULL for zero.
- * Call it {when}.{stack} */
+ * Call it {when}. */
 {signature};
 
 #ifdef __cplusplus
@@ -137,7 +137,13 @@ def _printed(
     given |= dict.fromkeys("yr", shaped(ports.ny))
     try:
         source = compiler.c_source(
-            step, given, ["u", _MEMORY], prefix=name, precision=real, counts=[_STEP]
+            step,
+            given,
+            ["u", _MEMORY],
+            prefix=name,
+            precision=real,
+            counts=[_STEP],
+            workspace="state->",
         )
     except compiler.Unsupported as error:
         raise ValueError(
@@ -155,6 +161,9 @@ def _printed(
         fields.append("long long k; /* steps taken */")
         init.append(f"{_STEP} = 0;")
         closing.append(f"{_STEP}++;")
+    for kind, array, size in source.arrays:  # here, they cannot overflow a small stack
+        fields.append(f"{kind} {array}[{size}]; /* working space */")
+        init.append(f"for (long i = 0; i < {size}; i++) state->{array}[i] = 0;")
     if not fields:
         fields.append("char unused; /* this controller has no memory */")
         init.append("state->unused = 0;")
@@ -169,7 +178,6 @@ def _printed(
         *[f"DT {code.const(ports.dt, FLOAT).text} /* seconds a step */"] * bool(ports.dt),
         *[f"STEPS {law.steps} /* after these, the last row is held */"] * bool(law.steps),
     ]
-    stack = f" Its arrays take {source.stack_bytes} bytes of stack." * bool(source.stack_bytes)
     common = {
         "name": name,
         "signature": f"void {name}_step(\n    {name}_state *state,\n    const {real} y[{NAME}_NY],\n"
@@ -180,7 +188,6 @@ def _printed(
         constants="\n".join(f"#define {NAME}_{line}" for line in constants),
         fields=_indented(fields),
         when=f"every {NAME}_DT seconds" if ports.dt else "as often as you can",
-        stack=stack,
         **common,
     )
     body = "\n".join(filter(None, [_indented(opening), source.body, _indented(closing)]))
