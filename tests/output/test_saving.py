@@ -235,6 +235,28 @@ def test_other_classes_need_an_example(tmp_path):
         again(policy, tmp_path, Function(law, {"b": Powered(0, 3)}))
 
 
+class Acting(NamedTuple):
+    gain: float
+
+    def act(self, y):
+        return self.gain * y
+
+
+@pytest.mark.parametrize("params", [{(0, 1): 2.0}, {0.5: 2.0}, Acting(2.0)])
+def test_nothing_stands_in_for_what_would_act_differently(params, tmp_path):
+    policy = Function(soft, params)
+    with pytest.raises(ValueError, match="Give an example"):
+        again(policy, tmp_path, soft)
+    example = Function(soft, jax.tree.map(np.zeros_like, params))
+    assert facts(again(policy, tmp_path, example)) == facts(policy)
+
+
+def test_what_tuning_reached_loads_though_the_constructor_would_refuse_it(tmp_path):
+    parameters = Parameters(LIMITED.free("tf").bounded(tf=(None, 1)))
+    policy = parameters.policy_at(-parameters.theta, Ports(0.1, 1, 1))
+    assert again(policy, tmp_path).tf == -0.05
+
+
 @pytest.mark.parametrize(
     ("name", "law", "message"),
     [
@@ -334,6 +356,7 @@ def test_files_as_editors_and_tools_save_them(encoding, tmp_path):
         ("10.0", "-10", "low bound above"),
         ('"limits": [-1.0, "inf"],', "", "policy has no 'limits'"),
         ('"conditional"', '"sometimes"', "not a valid PID: anti_windup is 'sometimes'"),
+        ("0.05", "-0.05", "a filter time must be at least 0"),
         ('"kd"', '"kq"', "not a valid PID"),
         ('"ny": 1', '"ny": 2', "damaged: A PID has one output"),
         ('"dt": 0.1', '"dt": -0.1', "dt of at least 0"),
@@ -345,6 +368,13 @@ def test_damage_is_named(old, new, message, tmp_path):
     (tmp_path / "bad.json").write_bytes(PID_TEXT.replace(old, new).encode("latin-1"))
     with pytest.raises(ValueError, match=rf"bad\.json .*{message}"):
         load(tmp_path / "bad.json")
+
+
+def test_a_records_fields_are_only_names(tmp_path):
+    text = (SAMPLES / "version-1-kinds.json").read_text().replace('"slope"', '"x=print(1)"')
+    (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(ValueError, match="must be names of fields"):
+        load(tmp_path / "bad.json", law=soft)
 
 
 def test_a_file_cut_short_anywhere_is_refused(tmp_path):

@@ -15,7 +15,7 @@ from robustune.compiler.assembly import Buffer
 from robustune.compiler.c_graph import RangedGraph, span_of
 from robustune.compiler.c_text import Code, Precision, Rank, Term, wrapped
 from robustune.compiler.emit import Emitter
-from robustune.compiler.graph import BOOL, FLOAT, INT, Kind, Node
+from robustune.compiler.graph import BOOL, INT, Kind, Node
 from robustune.compiler.lowering import Lowering
 from robustune.compiler.schedule import Schedule
 from robustune.compiler.tensors import Scalars, Stored, Tensor, tidy

@@ -7,7 +7,7 @@ Names that files already use never change.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class Kind:
     make: Callable[..., Policy]
     options: Mapping[str, Callable[[Field], Any]] = field(default_factory=dict)
     members: Callable[[Any], dict[str, Policy] | list[Policy]] | None = None
+    # Parameters that the constructor wants positive, but that tuning may not keep so.
+    positive: tuple[str, ...] = ()
 
 
 def _by_name(cls: Any, members: Any = None, **options: Callable[[Field], Any]) -> Kind:
@@ -48,11 +50,6 @@ def _parts(policy: Any) -> dict[str, Policy]:
     return policy.parts
 
 
-def _pid(params: Any, **options: Any) -> Policy:
-    """Tuning may take `tf` a little below 0 once its bound is lifted."""
-    return policies.PID(**params | {"tf": abs(params["tf"])}, **options)
-
-
 def _network(params: Any) -> Policy:
     weights = params["weights"]
     return policies.Network([weights[0].shape[1], *map(len, weights)])
@@ -62,8 +59,9 @@ KINDS = {
     "Linear": _by_name(policies.Linear),
     "Sequence": _by_name(policies.Sequence),
     "StateSpace": _by_name(policies.StateSpace),
-    "PID": Kind(
-        policies.PID, _pid, {"limits": _optional(_limits), "anti_windup": _optional(Field.text)}
+    "PID": replace(
+        _by_name(policies.PID, limits=_optional(_limits), anti_windup=_optional(Field.text)),
+        positive=("tf",),
     ),
     "RST": _by_name(policies.RST, integral=Field.flag, limits=_optional(_limits)),
     "TransferFunction": _by_name(policies.TransferFunction, integral=Field.flag),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from robustune.output import documents, trees
 from robustune.output.documents import Damaged, Field, plain
@@ -145,7 +146,9 @@ def _policy(saved: Field, law: Any) -> Policy:
     except (ValueError, TypeError):
         raise Damaged(f"{saved.place}.params mixes numbers and strings as keys") from None
     params = jax.tree.unflatten(structure, [leaf.values for leaf in leaves])
-    policy = _made(saved, kind.make, params, options)
+    unbound = [n for n in kind.positive if _may_be_negative(saved["params"][n])]
+    usual = params | {n: abs(params[n]) for n in unbound} if unbound else params
+    policy = _made(saved, kind.make, usual, options)
     if _shapes(policy._params) != _shapes(params):
         raise Damaged(
             f"{saved.place}.params has {_shapes(params)}, but a {name} has {_shapes(policy._params)}"
@@ -161,6 +164,11 @@ def _made(saved: Field, make: Callable[..., Policy], contents: Any, options: Any
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise Damaged(f"{saved.place} is not a valid {saved['kind'].value}: {cause}") from None
+
+
+def _may_be_negative(saved: Field) -> bool:
+    entry = trees.read(saved)
+    return isinstance(entry, trees.Entry) and bool(np.any(entry.rule.low < 0))
 
 
 def _shapes(params: Any) -> dict[str, tuple[int, ...]]:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import keyword
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -45,7 +46,7 @@ def described(tree: Any, rules: Iterator[Rule]) -> Any:
         return items
     if type(tree) is tuple:
         return {"type": "tuple", "items": items}
-    if type(tree) is dict and all(isinstance(key, str) for key in keys):
+    if type(tree) is dict and all(isinstance(key, str) for key in tree):
         return dict(zip(keys, items, strict=True))
     return {"type": _sort(tree, keys), "name": type(tree).__name__, "keys": keys, "items": items}
 
@@ -84,19 +85,26 @@ def _opened(node: Any) -> tuple[list[Any], list[Any], Any]:
         return [], [], structure
     names = ("key", "name", "idx")
     keys = [next((getattr(at, a) for a in names if hasattr(at, a)), at) for (at,), _ in pairs]
-    keys = [key if type(key) in (str, int) else str(key) for key in keys]
-    return keys, [child for _, child in pairs], structure
+    return list(map(_plain_key, keys)), [child for _, child in pairs], structure
+
+
+def _plain_key(key: Any) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)  # of an enumeration, its value
+    return int(key) if isinstance(key, Integral) else repr(key)
 
 
 def _sort(node: Any, keys: list[Any]) -> str:
     """A record has named fields and nothing else, so a named tuple can stand in for it."""
     for sort, mapping in _MAPPINGS.items():
-        if type(node) is mapping and all(type(key) in (str, int) for key in node):
+        if type(node) is mapping and all(isinstance(key, str | Integral) for key in node):
             return sort
     fields = list(getattr(node, "_fields", ())) if isinstance(node, tuple) else None
     if dataclasses.is_dataclass(node):
         fields = [field.name for field in dataclasses.fields(node)]
-    return "record" if fields == keys and all(map(_is_name, keys)) else "custom"
+    others = {name for name in dir(node) if _is_name(name)} - {*keys, "count", "index"}
+    bare = fields == keys and not others and not callable(node)
+    return "record" if bare and all(map(_is_name, keys)) else "custom"
 
 
 def _is_name(key: Any) -> bool:
@@ -131,6 +139,8 @@ def _node(field: Field) -> tuple[str, list[Any], list[Field]]:
     keys = field["keys"].typed(list)
     if not set(map(type, keys)) <= {str, int} or len(set(keys)) < len(keys):
         raise field["keys"].wrong("strings or whole numbers, all different")
+    if sort == "record" and not all(map(_is_name, keys)):
+        raise field["keys"].wrong("names of fields")
     return sort, keys, field["items"].items(len(keys))
 
 
