@@ -2,11 +2,13 @@
 
 import jax
 
-from robustune import analysis, costs, linear, policies
-from robustune.analysis import margins, simulate, stability
+from robustune import analysis, costs, linear, policies, requirements
+from robustune.analysis import margins, simulate, stability, validate
 from robustune.linear import lqr
-from robustune.plants import Plant
+from robustune.output import export_c, load, save
+from robustune.plants import Plant, families
 from robustune.problem import Noise, Problem, Scenario
+from robustune.requirements import constraints
 from robustune.tuning import tune
 
 __all__ = [
@@ -15,14 +17,21 @@ __all__ = [
     "Problem",
     "Scenario",
     "analysis",
+    "constraints",
     "costs",
+    "export_c",
+    "families",
     "linear",
+    "load",
     "lqr",
     "margins",
     "policies",
+    "requirements",
+    "save",
     "simulate",
     "stability",
     "tune",
+    "validate",
 ]
 
 # On import, or a user's own jnp.array constants would be rounded before they reach us.

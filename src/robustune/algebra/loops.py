@@ -27,7 +27,8 @@ class LinearLoop:
             [L.A, closed, *each_opened[: len(L.C) * (len(L.C) > 1)]]
         ).ravel()
         if self.delay:
-            L = System.delay(self.delay, self._sections(), len(K.D)).then(L)
+            self.sections = self._sections()
+            L = System.delay(self.delay, self.sections, len(K.D)).then(L)
         self.closed = Lyapunov.of(L.A - L.B @ L.C, bool(self.dt))
         self.stable &= self.closed.stable
 

@@ -5,10 +5,14 @@ from robustune.analysis.frequency import FrequencyResponse, frequency_response, 
 from robustune.analysis.simulation import Simulation, simulate
 from robustune.analysis.stability import Stability, stability
 from robustune.analysis.step import StepMetrics, step_metrics
+from robustune.analysis.validation import validate
+from robustune.problem.judging.report import Check, Report
 
 __all__ = [
+    "Check",
     "FrequencyResponse",
     "Margins",
+    "Report",
     "Simulation",
     "Stability",
     "StepMetrics",
@@ -17,4 +21,5 @@ __all__ = [
     "simulate",
     "stability",
     "step_metrics",
+    "validate",
 ]

@@ -127,10 +127,10 @@ def limits(value: Any, name: str) -> tuple[Any, Any]:
             "(lows, highs): try tuple(zip(*pairs))."
         )
     low, high = value
-    return _filled(low, -math.inf), _filled(high, math.inf)
+    return filled(low, -math.inf), filled(high, math.inf)
 
 
-def _filled(side: Any, blank: float) -> Any:
+def filled(side: Any, blank: float) -> Any:
     return jax.tree.map(lambda x: blank if x is None else x, side, is_leaf=lambda x: x is None)
 
 

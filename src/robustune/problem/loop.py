@@ -17,6 +17,7 @@ from robustune.describing.leaves import pytree, static
 from robustune.plants.models import Model
 from robustune.policies.policy import Law, Ports
 from robustune.problem.scenario import Cases
+from robustune.requirements.constraints import outside
 
 
 @pytree
@@ -25,6 +26,12 @@ class Probe:
 
     fn: Any
     terminal: bool = static()
+
+    @property
+    def reads_input(self) -> bool:
+        """Whether it has no value at the last state."""
+        fields = (Step._fields.index(field) for field in ("u", "x_next"))
+        return not self.terminal and any(map(self.fn.reads, fields))
 
 
 @pytree
@@ -38,23 +45,22 @@ class Member:
 
 
 class Prices(NamedTuple):
-    """In place of the cost: ½ stiffness (v - v clipped to (low, high))² for each probe's value v.
+    """Adds ½ stiffness (v - v clipped to (low, high))² to the cost, for each probe's value v.
 
-    The limits have a row for each step, and one more for the last state.
+    The limits have a row for each step, and one more for the last state. The run's weight and
+    discount are here, since they apply to the cost alone.
     """
 
+    weight: Any
+    log_discount: Any
     stiffness: Any
     low: Any
     high: Any
 
-    def at(self, k: Array, values: Array) -> Array:
-        low, high = (
-            lax.dynamic_index_in_dim(x, k, 0, False, allow_negative_indices=False) for x in self[1:]
-        )
-        excess = jnp.where(
-            values > high, values - high, jnp.where(values <= low, values - low, 0.0)
-        )
-        return 0.5 * self.stiffness @ excess**2
+    def added(self, cost: Array, k: Array, values: Array) -> Array:
+        low, high = (_at(side, k, 0) for side in (self.low, self.high))
+        fading = 1.0 if self.log_discount is None else jnp.exp(k * self.log_discount)
+        return self.weight * fading * cost + 0.5 * self.stiffness @ outside(values, low, high) ** 2
 
 
 @dataclass(frozen=True)
@@ -96,24 +102,26 @@ class ClosedLoop:
 
     def outputs(self, k: Array, z: Any, a: Any, following: Any) -> Array:
         s = self.seen(k, z, a, following)
-        if self.prices:
-            return self.prices.at(k, self.probed(s, None))
-        return _total(self.member.cost, s)
+        cost = _total(self.member.cost, s)
+        return self.prices.added(cost, k, self.probed(s, None)) if self.prices else cost
 
     def finish(self, k: Array, z: Any) -> Array:
-        if self.prices:
-            return self.prices.at(k, self.probed(None, self._end(k, z)))
-        return _total(self.member.terminal, self._end(k, z))
+        cost = _total(self.member.terminal, end := self._end(k, z))
+        return self.prices.added(cost, k, self.probed(None, end)) if self.prices else cost
 
     def seen(self, k: Array, z: Any, a: Any, following: Any) -> Step:
         return Step(u=a[0], x_next=self.x(following), **self._end(k, z)._asdict())
 
     def probed(self, s: Step | None, end: End | None) -> Array:
-        """Every probe's values in one vector, with zeros for the kind whose argument is None."""
-        pairs = ((probe.fn, end if probe.terminal else s) for probe in self.member.probes)
-        return jnp.concatenate(
-            [jnp.zeros(fn.size) if arg is None else fn(arg) for fn, arg in pairs]
-        )
+        """Every probe's values in one vector, with zeros for those that need what is None."""
+
+        def value(probe: Probe) -> Array:
+            seen = end if probe.terminal else s
+            if seen is None and end is not None and not probe.reads_input:
+                seen = Step(u=jnp.zeros(self.ports.nu), x_next=end.x, **end._asdict())
+            return jnp.zeros(probe.fn.size) if seen is None else probe.fn(seen)
+
+        return jnp.concatenate([value(probe) for probe in self.member.probes])
 
     def _end(self, k: Array, z: Any) -> End:
         return End(

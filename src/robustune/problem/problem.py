@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robustune.costs.cost import Cost, as_cost
+from robustune.costs.cost import Cost
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.policies import Policy
+from robustune.problem import arguments
 from robustune.problem.blame import require_defined
+from robustune.problem.judging.demands import demands, listed
+from robustune.problem.judging.judge import Judge
 from robustune.problem.noise import Noise
 from robustune.problem.objective import Objective
 from robustune.problem.quadratic import Quadratics, obstacle
-from robustune.problem.scenario import Cases, Scenario, listed, starts_of
-from robustune.problem.settling import Ending, settle
-from robustune.problem.wiring import Named, Wiring, require_sampled
+from robustune.problem.scenario import Cases, Scenario, starts_of
+from robustune.problem.settling import Ending, loops_at, settle
+from robustune.problem.wiring import Wiring, require_sampled
+from robustune.problem.worst import Shares
+from robustune.requirements import Requirement
+from robustune.requirements.constraints import Constraint
 
 CostLike = Cost | Callable[[Any], Any]
 
@@ -34,15 +41,20 @@ class Evaluation(NamedTuple):
 
 
 class Problem:
-    """The weighted sum of the cost of every plant, run from every start under one policy.
+    """Every plant, run through every scenario under one policy, and what is asked of them.
 
     Args:
-        plants: With one `dt`, which may be 0 if the problem is linear-quadratic. Their states may differ.
+        plants: With one `dt`, which may be 0 if the problem is linear-quadratic or has no cost.
+            Their states may differ.
         policy: The structure to tune, holding the parameters to begin from.
         cost: The cost of a step: one for all plants, or a list with one for each.
         starts: Nominal states, one in each row.
+        scenarios: In place of `starts`, with references and disturbances.
         duration: In seconds. None means for ever.
         terminal: A cost on the last state, given as `cost` is.
+        requirements: From `robustune.requirements`. With these, the cost may be left out.
+        constraints: From `robustune.constraints`.
+        combine: Whether the cost is the "sum" of the weighted runs, or the "worst" of them.
         weights: Shape `(plants,)` or `(plants, starts)`. All are 1 by default.
         discount: Step k counts `discount**k` times. In continuous time it is per second.
         noise: With process or measurement noise the cost is the average, and needs no starts.
@@ -56,60 +68,90 @@ class Problem:
         *,
         plants: Plant | Iterable[Plant],
         policy: Policy,
-        cost: CostLike | Iterable[CostLike],
+        cost: CostLike | Iterable[CostLike] | None = None,
         starts: ArrayLike | None = None,
         scenarios: Scenario | Iterable[Scenario] | None = None,
         duration: float | None = None,
         terminal: CostLike | Iterable[CostLike] | None = None,
+        requirements: Requirement | Iterable[Requirement] | None = None,
+        constraints: Constraint | Iterable[Constraint] | None = None,
+        combine: str = "sum",
         weights: ArrayLike | None = None,
         discount: float = 1,
         noise: Noise | None = None,
         backend: str = "auto",
     ) -> None:
         self._plants = tuple(plants) if isinstance(plants, Iterable) else (plants,)
-        named: dict[str, Any] = {f"plants[{i}]": plant for i, plant in enumerate(self._plants)}
-        if not named:
-            raise ValueError("plants is empty. Give a list with at least one Plant.")
-        if duration is not None:
+        named = arguments.plants(self._plants)
+        asked, limits = listed(requirements, "requirements"), listed(constraints, "constraints")
+        self.requirements, self.constraints = tuple(asked.values()), tuple(limits.values())
+        self.combine, discount = arguments.combine(combine), arguments.discount(discount)
+        costs, terminals = arguments.costs(cost, terminal, limits, self._plants, bool(asked))
+        self.has_cost = bool(costs or terminals)
+        delays = np.zeros(len(named))
+        if not self.has_cost:
+            named, delays = arguments.without_delays(named)
+        elif duration is not None:
             require_sampled(named)
-        if not isinstance(noise, Noise | None):
-            raise TypeError(
-                f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
-            )
-        excited = noise and (noise.persists or noise.start is not None)
-        runs = _runs(starts, scenarios, bool(excited))
-        rows: Any = starts_of(runs) if starts is None else _starts(starts)
-        weights = _weights(weights, len(named), len(runs) or len(rows))
-        discount = inputs.number(discount, "discount", positive=True)
-        if discount > 1:
-            raise ValueError(
-                f"discount is {discount:g}, but it must be at most 1, which means none."
-            )
-        costs = _one_each(cost, "cost", len(named))
-        terminals = None if terminal is None else _one_each(terminal, "terminal", len(named))
-        wiring = Wiring(
-            named,
-            policy,
-            None if rows is None else rows.shape[1],
-            backend,
-            costs,
-            terminals,
-            discount < 1,
+        runs = arguments.runs(starts, scenarios, noise, self.has_cost)
+        rows: Any = starts_of(runs) if starts is None else arguments.starts(starts)
+        weights = arguments.weights(weights, len(named), len(runs) or len(rows))
+        size = None if rows is None else rows.shape[1]
+        wiring = Wiring(named, policy, size, backend, costs, terminals, discount < 1)
+        self.duration = (
+            None if duration is None else inputs.number(duration, "duration", positive=True)
         )
-        self._steps = None if duration is None else inputs.steps(duration, wiring.ports.dt)
-        if self._steps is None:
-            _require_time_invariant(wiring, terminal is not None, discount)
-        else:
+        self._steps = (
+            inputs.steps(duration, wiring.ports.dt) if duration and wiring.ports.dt else None
+        )
+        if self._steps:
             wiring.require_steps(self._steps)
+        elif duration is None:
+            _require_time_invariant(wiring, bool(terminals), discount)
         cases = wiring.cases(runs, rows, self._steps) if runs else Cases(rows)
         wiring.require_startable(
             np.ones(1) if noise and noise.start is not None else rows, "starts"
         )
-        self._quadratics = None
-        if _goes_by_lyapunov(wiring, self._steps, cases, noise, backend):
-            self._quadratics = Quadratics(wiring, rows, weights, discount, noise or Noise())
+        self._quadratics = weighted = None
+        if self.has_cost and _goes_by_lyapunov(wiring, self._steps, cases, noise, backend):
+            weighted = partial(Quadratics, wiring, rows, discount=discount, noise=noise or Noise())
+            self._quadratics = weighted(weights)
         self._objective = Objective(wiring, cases, weights, discount)
-        self._parameters = wiring.parameters
+        self._parameters, self._shares = wiring.parameters, Shares(self._objective, weighted)
+        self.scenarios = tuple(runs.values())
+        asked |= {name: limit for name, limit in limits.items() if limit.penalty is None}
+        self._demands = demands(asked, self._plants, self.scenarios or range(cases.total))
+        self._delays = delays
+        self._given = {
+            "plants": self._plants,
+            "policy": policy,
+            "cost": cost,
+            **({"scenarios": self.scenarios} if runs else {"starts": rows}),
+            "duration": self.duration,
+            "terminal": terminal,
+            "requirements": self.requirements,
+            "constraints": self.constraints,
+            "combine": combine,
+            "weights": None if (weights == 1).all() else weights,
+            "discount": discount,
+            "noise": noise,
+            "backend": backend,
+        }
+        if self._demands:
+            _ = self._judge  # which checks them
+
+    @cached_property
+    def _judge(self) -> Judge:
+        labels = arguments.labels(self._plants)
+        return Judge(self._objective, self._demands, self.duration, self._delays, labels)
+
+    def but(self, **changes: Any) -> Problem:
+        """A new problem with some arguments changed, such as `policy=result.policy`."""
+        replaces = "starts" in changes or "scenarios" in changes
+        kept = {
+            k: x for k, x in self._given.items() if not (replaces and k in ("starts", "scenarios"))
+        }
+        return Problem(**(kept | changes))
 
     @property
     def plants(self) -> tuple[Plant, ...]:
@@ -132,7 +174,7 @@ class Problem:
     @property
     def backend(self) -> str:
         """The executor in use: "native", or "xla" if any plant runs there."""
-        if not self._quadratics:
+        if not self._quadratics and self._objective.wiring.ports.dt:
             self._objective.rollouts(self._parameters.theta, 0)
         native = all(batch.executors[0] == "native" for batch in self._objective.wiring.batches)
         return "native" if native else "xla"
@@ -159,9 +201,9 @@ class Problem:
             raise ValueError(
                 f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
             )
-        objective, theta = self._objective, self._vector(theta, "theta")
-        if self._quadratics:
-            return Evaluation(*self._quadratics.evaluate(theta, order))
+        objective, quadratics = self._summing(theta := self._vector(theta, "theta"))
+        if quadratics:
+            return Evaluation(*quadratics.evaluate(theta, order))
         steps = self._steps or self._steps_to_settle(theta)
         if order and objective.size:
             results = (objective.gradient if order == 1 else objective.hessian)(theta, steps)
@@ -174,10 +216,60 @@ class Problem:
         theta, direction = self._vector(theta, "theta"), self._vector(direction, "direction")
         if not len(theta):
             return direction
-        if self._quadratics:
-            return self._quadratics.evaluate(theta, 2)[2] @ direction
+        objective, quadratics = self._summing(theta)
+        if quadratics:
+            return quadratics.evaluate(theta, 2)[2] @ direction
         steps = self._steps or self._steps_to_settle(theta)
-        return self._checked(self._objective.product(theta, steps, direction), theta, steps)[2]
+        return self._checked(objective.product(theta, steps, direction), theta, steps)[2]
+
+    def _summing(self, theta: np.ndarray) -> tuple[Objective, Quadratics | None]:
+        """The weighted sum that the cost is near θ."""
+        if not self.has_cost:
+            raise ValueError(
+                "The problem has no cost. To judge its requirements, use validate(problem)."
+            )
+        if self.combine == "sum":
+            return self._objective, self._quadratics
+        return self._shares.worst(
+            theta, 0 if self._quadratics else self._steps or self._steps_to_settle(theta)
+        )
+
+    def _plant_costs(self, theta: np.ndarray) -> np.ndarray:
+        """Each plant's weighted share of the sum, or its worst weighted run."""
+        objective, steps = self._objective, self._steps
+        if self._quadratics:
+            runs = (
+                self._shares.at(theta, 0)[0]
+                if self.combine == "worst"
+                else self._quadratics.each(theta)[0][:, None]
+            )
+        else:
+            if steps is None and (outcome := settle(objective, theta)).ending is Ending.SETTLED:
+                steps = outcome.steps
+            if steps is None:
+                return self._without_settling(theta, outcome.plant)
+            runs = objective.rollouts(theta, steps).costs
+            runs = np.where(np.isfinite(runs), objective.weights * np.nan_to_num(runs), np.inf)
+        return runs.max(axis=1) if self.combine == "worst" else runs.sum(axis=1)
+
+    def _without_settling(self, theta: np.ndarray, culprit: int) -> np.ndarray:
+        """Infinite for each plant that never settles, and the others' own."""
+        objective, costs = self._objective, np.full(len(self._plants), np.inf)
+        kept = np.arange(len(costs)) != culprit
+        if objective.discount == 1:
+            kept &= loops_at(objective, theta, 4096).stable
+        if objective.weights[kept].any():
+            rows = np.flatnonzero(kept)
+            cost = self._given["cost"]
+            others = self.but(
+                plants=[self._plants[i] for i in rows],
+                cost=[cost[i] for i in rows] if isinstance(cost, list | tuple) else cost,
+                weights=objective.weights[rows],
+                requirements=None,
+                constraints=[own for own in self.constraints if own.penalty and not own.plants],
+            )
+            costs[rows] = others._plant_costs(theta)
+        return costs
 
     def _vector(self, values: Any, name: str) -> np.ndarray:
         inputs.require_64_bits()
@@ -214,8 +306,14 @@ class Problem:
         objective = self._objective
         parts = [
             counted(len(self._plants), "plant"),
-            counted(len(objective.starts), "start"),
-            counted(self._steps, "step") if self._steps else "infinite horizon",
+            counted(len(objective.starts), "scenario" if self.scenarios else "start"),
+            counted(self._steps, "step")
+            if self._steps
+            else f"{self.duration:g} s"
+            if self.duration
+            else "infinite horizon",
+            *[counted(len(self.requirements), "requirement")] * bool(self.requirements),
+            *[counted(len(self.constraints), "constraint")] * bool(self.constraints),
             counted(objective.size, "free parameter"),
             *(
                 f"on XLA: {b.fallback_reason}"
@@ -252,51 +350,6 @@ def _goes_by_lyapunov(
     return backend == "auto" and all(
         model.state_count <= max(150, 3 * model.core.nx) for model in wiring.models
     )
-
-
-def _runs(starts: Any, scenarios: Any, has_noise: bool) -> dict[str, Scenario]:
-    if starts is not None and scenarios is not None:
-        raise ValueError("Give starts or scenarios, not both. A Scenario can have a start.")
-    if starts is None and scenarios is None and not has_noise:
-        raise ValueError(
-            "Give starts, as in starts=[[1, 0]], or scenarios, as in [Scenario(reference=1)]."
-        )
-    return {} if starts is not None else listed(Scenario() if scenarios is None else scenarios)
-
-
-def _starts(starts: Any) -> np.ndarray:
-    rows = inputs.array([] if starts is None else starts, "starts")
-    if not rows.size:
-        raise ValueError("starts is empty. Give at least one state, as in starts=[[1, 0]].")
-    if rows.ndim != 2:
-        raise ValueError(
-            f"starts has shape {rows.shape}, but it needs a row for each start. For a single start "
-            "x0, write starts=[x0]."
-        )
-    return rows
-
-
-def _weights(weights: Any, plants: int, starts: int) -> np.ndarray:
-    given = np.ones(plants) if weights is None else inputs.array(weights, "weights")
-    if given.shape not in ((plants,), (plants, starts)):
-        raise ValueError(
-            f"weights has shape {given.shape}, but with {counted(plants, 'plant')} and "
-            f"{counted(starts, 'start')} it needs shape {(plants,)} or {(plants, starts)}."
-        )
-    if (given < 0).any() or not given.any():
-        raise ValueError("weights must not be negative, and at least one must be above 0.")
-    return np.broadcast_to(given.reshape(plants, -1), (plants, starts))
-
-
-def _one_each(cost: Any, name: str, plants: int) -> list[Named]:
-    if not isinstance(cost, list | tuple):
-        return [(name, as_cost(cost, name))] * plants
-    if len(cost) != plants:
-        raise ValueError(
-            f"{name} is a list of {len(cost)}, but a list gives one cost to each plant and there are "
-            f"{plants}. To combine costs, add them with +."
-        )
-    return [(f"{name}[{i}]", as_cost(each, f"{name}[{i}]")) for i, each in enumerate(cost)]
 
 
 def _require_time_invariant(wiring: Wiring, has_terminal: bool, discount: float) -> None:

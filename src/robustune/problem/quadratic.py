@@ -143,6 +143,18 @@ class Quadratics:
                 results.append(self.curvature(theta, Closed.hessian))
         return tuple(results)
 
+    def each(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each plant's value and gradient."""
+        with np.errstate(all="ignore"):
+            loops = self.closed(theta)
+            gradients = [
+                loop.gradient()[self.rows, self.columns]
+                if math.isfinite(loop.value)
+                else np.nan * theta
+                for loop in loops
+            ]
+        return np.array([loop.value for loop in loops]), self.signs * gradients
+
     def curvature(self, theta: np.ndarray, of: Callable[..., np.ndarray]) -> np.ndarray:
         if len(theta) > 1000:
             require_memory(

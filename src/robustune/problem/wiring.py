@@ -67,6 +67,7 @@ class Wiring:
         terminals: Sequence[Named] | None,
         watched: Sequence[Watched] = (),
     ) -> None:
+        self._given = costs, terminals
         self._probes: dict[Any, tuple[Probe, ...]] = {}
         self._terms: dict[Any, Terms] = {}
         self.costs = [self._term(costs, i, Step) for i in range(len(self.models))]
@@ -97,11 +98,11 @@ class Wiring:
         other._form_batches([("cost", cost)] * len(self.names), None)
         return other
 
-    def watching(self, *signals: Watched | str) -> Wiring:
-        """The same loops, with probes and no cost. A string stands for that field of `s`."""
+    def watching(self, *signals: Watched | str, costs: bool = False) -> Wiring:
+        """The same loops, with probes and perhaps no cost. A string stands for that field of `s`."""
         other = copy.copy(self)
         watched = [("", attrgetter(x), False) if isinstance(x, str) else x for x in signals]
-        other._form_batches(None, None, watched)
+        other._form_batches(*(self._given if costs else (None, None)), watched)
         return other
 
     def _probed(self, watched: Sequence[Watched], i: int) -> tuple[Probe, ...]:

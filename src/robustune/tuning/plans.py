@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +25,16 @@ class Evidence(NamedTuple):
     stable: np.ndarray | None = None
     growth: np.ndarray | None = None
     remark: str = ""
+    judged: dict[str, Any] | None = None  # more fields of the result
+
+
+class Plan(Protocol):
+    def tuned(self, run: Run, theta: np.ndarray) -> Verdict: ...
+
+    def is_quick(self, verdict: Verdict) -> bool:
+        """Whether Ctrl-C can wait for the evidence."""
+
+    def evidence(self, verdict: Verdict) -> Evidence: ...
 
 
 class ByRollouts:
@@ -51,7 +61,6 @@ class ByRollouts:
             )
 
     def is_quick(self, verdict: Verdict) -> bool:
-        """Whether Ctrl-C can wait for the evidence."""
         return self._seconds_a_step * max(verdict.steps, self.steps or 1024) < 0.3
 
     def evidence(self, verdict: Verdict) -> Evidence:

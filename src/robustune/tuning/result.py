@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import html
 import textwrap
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from robustune.describing.inputs import counted
+from robustune.problem.judging.report import Report
 
 _MOST_ROWS = 10
 
@@ -18,12 +20,28 @@ class Iteration(NamedTuple):
 
     cost: float
     steps: int
+    stage: str = "cost"  #: what `cost` measures: see STAGES
+
+
+STAGES = {
+    "cost": "cost",
+    "stability": "growth of the least stable mode",
+    "hard": "worst hard requirement over its limit",
+    "soft": "worst soft requirement over its limit",
+}
+
+
+class Binding(NamedTuple):
+    """What holds the result back: a requirement, or "stability", on the plant of this number."""
+
+    requirement: Any
+    plant: int
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
     policy: Any  #: of the kind given, bound to the problem's dt
-    cost: float
+    cost: float  #: NaN if the problem has none
     converged: bool
     stable: bool | None  #: on every plant; None if the policy or a plant depends on time
     status: str  #: why it stopped
@@ -33,21 +51,39 @@ class Result:
     plant_stable: np.ndarray | None
     #: Each loop's spectral radius or, in continuous time, the largest real part of a pole.
     plant_growth: np.ndarray | None
+    _: KW_ONLY
+    report: Report | None = None  #: if there are requirements or constraints
+    met: bool | None = None  #: whether the hard ones all hold
+    binding: tuple[Binding, ...] = ()
+    #: For each constraint, by plant, scenario, step (unless terminal) and entry.
+    multipliers: tuple[np.ndarray | None, ...] | None = None
 
     @property
     def iterations(self) -> int:
         return len(self.history)
 
+    def _heading(self) -> list[str]:
+        cost = "After" if np.isnan(self.cost) else f"Cost {self.cost:.9g} after"
+        return [
+            *textwrap.wrap(self.status[0].upper() + self.status[1:], 96),
+            f"{cost} {counted(self.iterations, 'iteration')} ({self.method})",
+            repr(self.policy),
+        ]
+
+    def _repr_html_(self) -> str | None:
+        text = html.escape("\n".join(self._heading()))
+        return self.report and f"<pre>{text}</pre>{self.report._repr_html_()}"
+
     def __repr__(self) -> str:
+        if self.report:
+            return "\n".join([*self._heading(), repr(self.report)])
         plants = np.arange(len(self.plant_costs))
         if len(plants) > _MOST_ROWS:
             stable = np.ones(len(plants)) if self.plant_stable is None else self.plant_stable
             plants = np.lexsort((-self.plant_costs, stable))[: _MOST_ROWS // 2]
         measure = "spectral radius" if self.policy.dt else " rightmost pole"
         lines = [
-            *textwrap.wrap(self.status[0].upper() + self.status[1:], 96),
-            f"Cost {self.cost:.9g} after {counted(self.iterations, 'iteration')} ({self.method})",
-            repr(self.policy),
+            *self._heading(),
             f"{'plant':>5}  {'cost':>14}" + f"  {measure}  stable" * (self.stable is not None),
         ]
         for i in plants:

@@ -11,7 +11,7 @@ import numpy as np
 from robustune.problem.objective import Objective
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import Method
-from robustune.tuning.result import Iteration
+from robustune.tuning.result import STAGES, Iteration
 from robustune.tuning.search import Found, descend, minimise
 
 _QUIET_SECONDS = 1.0
@@ -76,18 +76,21 @@ class Run(contextlib.ExitStack):
         return minimise(landscape, self.method, theta, self.tolerance, note)
 
     def record(self, point: Point) -> bool:
-        self.latest = point.theta
-        self.history.append(Iteration(point.value, point.steps))
+        return self.note(point.theta, Iteration(point.value, point.steps))
+
+    def note(self, theta: np.ndarray, iteration: Iteration) -> bool:
+        self.latest = theta
+        self.history.append(iteration)
         if time.monotonic() > self._quiet_until:
-            self._report(point)
+            self._report(iteration)
         return not self.is_spent
 
-    def _report(self, point: Point) -> None:
+    def _report(self, point: Iteration) -> None:
         from rich.console import Console  # slow to import, and short runs show nothing
 
         horizon = f" over {point.steps:,} steps" if point.steps else ""
         text = (
-            f"Tuning: iteration {len(self.history)}, cost {point.value:.9g}{horizon}. "
+            f"Tuning: iteration {len(self.history)}, {STAGES[point.stage]} {point.cost:.9g}{horizon}. "
             "Ctrl-C keeps the best so far."
         )
         self._status = self._status or self.enter_context(Console(stderr=True).status(text))

@@ -7,10 +7,12 @@ import numpy as np
 from robustune.describing import inputs
 from robustune.problem import Problem
 from robustune.tuning.choice import chosen
-from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence
+from robustune.tuning.judged import ByGoals, ByMultipliers
+from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
 from robustune.tuning.result import Result
 from robustune.tuning.run import Run, Verdict
 
+_MOST_FOR_MINIMAX = 3000
 _UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 
 
@@ -20,20 +22,21 @@ def tune(
     method: str = "auto",
     tolerance: float = 1e-12,
     max_iterations: int | None = None,
-    restarts: int = 2,
+    restarts: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """Minimise the problem's cost, beginning from its policy.
+    """Meet the problem's requirements and minimise its cost, beginning from its policy.
 
     Args:
         method: "newton", "quasi-newton", "newton-cg" or "gradient-descent". "auto" chooses by the
             number of parameters.
         tolerance: It has converged when Newton's method could gain no more than this share of the cost.
         max_iterations: 500 for the Newton methods by default, 5,000 for quasi-Newton and 20,000 for
-            gradient descent.
-        restarts: How many random starts a linear-quadratic problem tries after the given one. Each
-            adds half as much again to the default `max_iterations`.
+            gradient descent. Four times that with constraints, and 20,000 with requirements.
+        restarts: How many random starts follow the given one. A linear-quadratic problem tries 2, and
+            each adds half as much again to the default `max_iterations`. One with requirements
+            tries 2 as well, or up to 8 while a hard one fails.
         seed: Of those starts.
         progress: Whether a run longer than a second shows its progress, in a terminal.
 
@@ -48,13 +51,8 @@ def tune(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )
     method, kind = chosen(method, objective)
-    budget, restarts = kind.most_iterations, inputs.count(restarts, "restarts", 0)
-    plan: ByRollouts | ByLyapunov = ByRollouts(objective, problem.steps)
-    if problem._quadratics:
-        plan, budget = (
-            ByLyapunov(problem._quadratics, restarts, seed),
-            budget + restarts * budget // 2,
-        )
+    restarts = None if restarts is None else inputs.count(restarts, "restarts", 0)
+    plan, budget = _planned(problem, kind.most_iterations, restarts, seed)
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     theta = np.clip(parameters.theta, parameters.low, parameters.high)
     run = Run(
@@ -74,12 +72,13 @@ def tune(
             best, steps = (
                 (run.best.theta, run.best.steps) if run.best else (run.latest, problem.steps or 0)
             )
+            if isinstance(plan, ByGoals | ByMultipliers):
+                best, run.best = plan.best_so_far(run), None
             verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
             unknown = Evidence(np.full(len(problem.plants), np.nan))
             evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
-    cost = float(
-        run.best.value if run.best and np.isnan(evidence.costs).any() else evidence.costs.sum()
-    )
+    total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
+    cost = float(run.best.value if run.best and np.isnan(total) else total)
     return Result(
         policy=problem.policy_at(verdict.theta),
         cost=cost,
@@ -87,8 +86,27 @@ def tune(
         stable=None if evidence.stable is None else bool(evidence.stable.all()),
         status=verdict.status + _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark,
         history=tuple(run.history),
-        method=method,
+        method="minimax" if isinstance(plan, ByGoals) else method,
         plant_costs=evidence.costs,
         plant_stable=evidence.stable,
         plant_growth=evidence.growth,
+        **(evidence.judged or {}),
     )
+
+
+def _planned(problem: Problem, budget: int, restarts: int | None, seed: int) -> tuple[Plan, int]:
+    """With its usual number of iterations, from the method's own."""
+    plan: Plan = ByRollouts(problem._objective, problem.steps)
+    if problem._quadratics:
+        tries = 2 if restarts is None else restarts
+        plan, budget = ByLyapunov(problem._quadratics, tries, seed), budget + tries * budget // 2
+    if problem.combine == "sum" and not problem._demands:
+        return plan, budget
+    if problem.combine == "sum" and problem.has_cost and problem.steps and not problem.requirements:
+        return ByMultipliers(problem), 4 * budget
+    if problem._objective.size > _MOST_FOR_MINIMAX:
+        raise ValueError(
+            f"The policy has {problem._objective.size:,} free parameters, but requirements and "
+            f"combine='worst' allow {_MOST_FOR_MINIMAX:,}. Use a summed cost, with constraints."
+        )
+    return ByGoals(problem, plan if problem.has_cost else None, restarts, seed), 20_000
