@@ -68,7 +68,7 @@ CASES = {
     ),
     "mask on one number": (Linear(np.eye(2)).fixed(u0=np.array([False, True])), (2, 2), None),
     "gains a step": (Linear(RNG.normal(size=(5, 1, 2)), u0=RNG.normal(size=(5, 1))), (2, 1), None),
-    "Sequence": (Sequence(RNG.normal(size=(5, 2))).bounded(u=(-1, 1)), (1, 2), None),
+    "Sequence": (Sequence(RNG.normal(size=(25, 2))).bounded(u=(-1, 1)), (1, 2), None),
     "StateSpace": (StateSpace(0.3 * np.eye(2), [1, 2], [0.1, 0.2], Ki=0.1), (1, 1), None),
     "PID": (LIMITED.free("tf"), (1, 1), None),
     "PIDs": (PID([1, 2], 0.1, 0, tf=0, limits=([-1, -2], 3), anti_windup=None), (2, 2), None),

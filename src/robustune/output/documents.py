@@ -39,6 +39,9 @@ def written(value: Any, margin: str = "") -> str:
     if not {dict, list} & set(map(type, items)):
         return json.dumps(value, allow_nan=False)
     inner, named = f"{margin}  ", isinstance(value, dict)
+    if len(value) > 20 and _is_table(value):  # one call, as a million rows would take a million
+        rows = json.dumps(value, allow_nan=False)[1:-1].replace("], [", f"],\n{inner}[")
+        return f"[\n{inner}{rows}\n{margin}]"
     lines = [written(item, inner) for item in items]
     if named:
         lines = [f"{json.dumps(key)}: {line}" for key, line in zip(value, lines, strict=True)]
@@ -46,6 +49,12 @@ def written(value: Any, margin: str = "") -> str:
     if len(margin) + sum(len(line) + 2 for line in lines) <= 100:
         return left + ", ".join(lines) + right
     return f"{left}\n{inner}" + f",\n{inner}".join(lines) + f"\n{margin}{right}"
+
+
+def _is_table(value: Any) -> bool:
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, float | bool)
 
 
 def parsed(content: bytes) -> Any:
