@@ -65,6 +65,10 @@ class Constraint(Between):
         sides = np.append(self.low, self.high)
         return 1e-8 * (abs(sides[np.isfinite(sides)]).max(initial=0) or 1)
 
+    @property
+    def is_equality(self) -> bool:
+        return bool(np.any(self.low == self.high))
+
     def charge(self, s: Any) -> Array:
         """The penalty of one step."""
         v = jnp.ravel(jnp.asarray(self.fn(s)))

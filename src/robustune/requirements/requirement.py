@@ -107,6 +107,11 @@ class Requirement:
         """How far past the bound still passes. Only where rounding makes an exact pass impossible."""
         return 0.0
 
+    @property
+    def is_equality(self) -> bool:
+        """Whether it can at best be met with no room to spare."""
+        return False
+
     def excess(self, value: np.ndarray) -> np.ndarray:
         """How far past its bound a measure lies, as a share of the bound."""
         return (value / self.bound - 1) * (-1 if self.at_least else 1)

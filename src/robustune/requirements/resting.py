@@ -82,6 +82,10 @@ class SteadyStateError(Limited):
     def tolerance(self) -> float:
         return 0.0 if self.limit else 1e-8
 
+    @property
+    def is_equality(self) -> bool:
+        return not self.limit
+
     def excess(self, value: np.ndarray) -> np.ndarray:
         return super().excess(value) if self.limit else value
 

@@ -45,14 +45,18 @@ class Goals:
 
     def tuned(self, firsts: list[np.ndarray]) -> Candidate:
         for theta in self._starts(firsts):
+            begun = len(self.run.history)
             self._attempt(theta)
+            assert self.best
+            if len(self.run.history) == begun and any(self._flaws(self.best)) and not theta.all():
+                self._attempt(self._near(theta))  # zeros can make a saddle, or poles that coincide
             if self.run.is_spent:
                 break
         assert self.best
         return self.best
 
     def _starts(self, firsts: list[np.ndarray]) -> Iterator[np.ndarray]:
-        stages, low, high = self.stages, self.problem._objective.low, self.problem._objective.high
+        stages = self.stages
         usual = _USUAL_STARTS if self.problem.requirements else 0
         for i in range(len(firsts) + (_MOST_STARTS if self.restarts is None else self.restarts)):
             tried = i - len(firsts)
@@ -63,10 +67,16 @@ class Goals:
             if tried < 0:
                 yield firsts[i]
                 continue
-            base = self.best.theta if self.best and tried % 2 else firsts[-1]
-            size = (np.sqrt((base**2).mean()) or 1.0) * 10 ** self.random.uniform(-1, 0.5)
-            noise = self.random.normal(size=len(base))
-            yield np.clip(np.where(base, base * np.exp(0.5 * noise), size * noise), low, high)
+            yield self._near(self.best.theta if self.best and tried % 2 else firsts[-1])
+
+    def _near(self, theta: np.ndarray) -> np.ndarray:
+        size = (np.sqrt((theta**2).mean()) or 1.0) * 10 ** self.random.uniform(-1, 0.5)
+        noise, objective = self.random.normal(size=len(theta)), self.problem._objective
+        return np.clip(
+            np.where(theta, theta * np.exp(0.5 * noise), size * noise),
+            objective.low,
+            objective.high,
+        )
 
     def _attempt(self, theta: np.ndarray) -> None:
         """Search on grids, check exactly, and refine the grids until the two agree."""
@@ -90,15 +100,15 @@ class Goals:
                 self.judge.refine(rest, previous.report)
                 found = self._stages(searches, found.theta, found.stage)
                 rest = self.judge.rest(found.theta)
-            found = found._replace(report=self.judge.report(rest))
+            found = found._replace(report=(report := self.judge.report(rest)))
             # A finer grid tells the truth about a value that a coarser one flattered.
             if own is None or self._flaws(found) <= self._flaws(own):
                 own = found
             self.best = own if earlier is None or self._beats(own, earlier) else earlier
             if lost or self.run.is_spent or self._is_final(found, previous):
                 return
-            if any(self._flaws(found)) and (found.stage != "hard" or found.value <= FEASIBLE):
-                stages.margin = min(4 * stages.margin, 1e-2)
+            if found.stage != "hard" or found.value <= FEASIBLE:
+                stages.tighten(report, soft_too=found.stage == "cost")
             previous = found
 
     def _flaws(self, found: Candidate) -> tuple[bool, bool]:
@@ -137,7 +147,8 @@ class Goals:
             names = ["hard", *names]
         for name in names:
             last = name == names[-1] and name != "hard"
-            found = self._stage(name, searches, theta, -math.inf if last else FEASIBLE)
+            goal = -0.02 if names == ["hard"] else -math.inf if last else FEASIBLE
+            found = self._stage(name, searches, theta, goal)
             if found.value > FEASIBLE:
                 break
             theta = found.theta
@@ -150,18 +161,23 @@ class Goals:
         if (here := search.sample(theta)) is None:
             return Candidate(theta, name if name != "cost" else "hard", math.inf, Stop.OVERFLOW)
 
+        inside = list[bool]()  # a goal beyond the limit is worth only a few more steps
+
         def note(at: Sample) -> bool:
             value, steps = self.stages.shown(name, at.value), self.stages.steps * (name == "cost")
-            go_on, recent = run.note(at.theta, Iteration(value, steps, name)), run.history[-6:]
-            return go_on and sum(x.stage == "stability" and x.cost < 0 for x in recent) < 6
+            inside.append(at.value <= FEASIBLE and at.violation <= FEASIBLE and goal > -math.inf)
+            return run.note(at.theta, Iteration(value, steps, name)) and sum(inside) < 6
 
-        if here.value == -math.inf:  # nothing to lower, but perhaps limits to meet
+        if here.value == -math.inf:  # nothing to lower
             return Candidate(theta, name, -math.inf, Stop.MINIMUM)
         tolerance = max(run.tolerance, 1e-10 if name == "cost" and not self.judge.demands else 1e-7)
         most = (60 + 6 * len(theta)) * (4 if name == "stability" or not self.judge.demands else 1)
         here, stop = search.run(here, goal, tolerance, most, note)
+        value = here.value
+        if name == "hard" and here.violation > FEASIBLE:
+            value = max(value, math.log1p(here.violation))
         return Candidate(
-            here.theta, name, here.value, stop, self._binding(search), None, self.stages.steps
+            here.theta, name, value, stop, self._binding(search), None, self.stages.steps
         )
 
     def _binding(self, search: Minimax) -> tuple[Binding, ...]:

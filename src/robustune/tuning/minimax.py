@@ -215,7 +215,10 @@ class Minimax:
         y, length = change @ self.metric, s @ s
         if s @ y < 0.2 * length:
             y = s + 0.8 * length / (length - s @ y) * (y - s)
-        if length > 0 and y @ y < 1e6 * (s @ y):
+        # Where pieces hold the step, their cross terms can swamp the curvature along it.
+        across = y - (s @ y) / length * s
+        y = y - across * max(0, 1 - math.sqrt(10 * (s @ y) / (across @ across + 1e-300)))
+        if length > 0 and np.isfinite(y).all():
             self.metric = self.metric + np.outer(
                 self.metric @ s, s / math.sqrt(s @ y * length) - y / (s @ y)
             )

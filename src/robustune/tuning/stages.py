@@ -10,6 +10,7 @@ import numpy as np
 from robustune.algebra import jets
 from robustune.problem import Problem
 from robustune.problem.judging.judge import Rest
+from robustune.problem.judging.report import Report
 from robustune.problem.settling import Ending, settle
 from robustune.requirements.requirement import Pieces
 from robustune.tuning.minimax import Sample
@@ -24,19 +25,30 @@ class Stages:
         self.problem, self.judge, self.plants = problem, problem._judge, len(problem.plants)
         demands = [demand.requirement for demand in self.judge.demands]
         self._is_hard = np.array([own.hard for own in demands], bool)
-        self._has_room = np.array([own.tolerance < 1e-10 for own in demands], bool)
+        self._is_equality = np.array([own.is_equality for own in demands], bool)
+        self._least_margins = [1e-6 if own.tolerance < 1e-10 else -1e-10 for own in demands]
         self.has_hard, self.has_soft = self._is_hard.any(), not self._is_hard.all()
         self.has_cost = problem.has_cost
         self.keeps_stable = bool(problem.requirements and self.judge.batches)
         forever = self.has_cost and problem.steps is None and problem._objective.discount == 1
         self._strict = self.judge.needs_stability | forever
         self.keeps_stable |= forever and bool(demands)
-        self.margin = 1e-6  # how far inside its limit a hard requirement aims
-        self._pace = self._unstable_by = self._cost_unit = 0.0
+        self.begin()
+        self._pace = self._cost_unit = 0.0
         self.steps = problem.steps or 0  # of the latest cost
 
     def begin(self) -> None:
-        self.margin, self._unstable_by = 1e-6, 0.0
+        self._unstable_by = 0.0
+        self._margins = np.array([*self._least_margins, 1e-5])  # how far inside each limit it aims
+
+    def tighten(self, report: Report, soft_too: bool) -> None:
+        """Aim further inside what the grids took to be met, but is not."""
+        stable = True if report.stable is None else report.stable
+        failed = (report.applies & ~report.passed & stable).any(axis=1) & ~self._is_equality
+        failed = np.append(failed & (self._is_hard | soft_too), not report.is_stable)
+        between = np.append(report.figures.beyond, 0) * (not report.dt)  # the samples of the clock
+        wider = np.maximum(3 * abs(self._margins), self._margins + 1.2 * between)
+        self._margins[failed] = np.minimum(wider, 0.02)[failed]
 
     def shown(self, stage: str, value: float) -> float:
         """A stage's value as a growth rate, as the worst figure over its limit, or as the cost."""
@@ -72,16 +84,23 @@ class Stages:
         growth = growth.taken(np.full(len(growth.owner), self.keeps_stable))
         growth = growth._replace(jets=jets.plus(growth.jets / self._pace, 1e-6))
         strict, demand = self._strict[growth.owner % self.plants], asked.owner // self.plants
-        asked.jets[0] += np.where(self._has_room[demand], self.margin, -1e-10)
+        asked.jets[0] += self._margins[demand]
         limits, hard = growth.taken(~strict), self._is_hard[demand]
-        limits.jets[0] += 10 * self.margin
+        limits.jets[0] += self._margins[-1]
         return asked.taken(hard), asked.taken(~hard), limits, growth.taken(strict)
 
     def hard(self, theta: np.ndarray) -> Sample | None:
         if not (found := self._judged(theta)):
             return None
         hard, _, limits, walls = found
-        return Sample(theta, _compressed(hard), limits, walls)
+        equal = self._is_equality[hard.owner // self.plants]
+        equal &= not equal.all()  # they would hide any room that the others have
+        return Sample(
+            theta,
+            _compressed(hard.taken(~equal)),
+            Pieces.joined([hard.taken(equal), limits]),
+            walls,
+        )
 
     def soft(self, theta: np.ndarray) -> Sample | None:
         if not (found := self._judged(theta)):

@@ -30,11 +30,14 @@ class Figures(NamedTuple):
     value: np.ndarray
     scenario: np.ndarray
     where: np.ndarray  # for each, an array of the times or frequencies that set it, the worst first
+    beyond: np.ndarray  # for each demand over time, its worst excess in the units of its pieces
 
     @staticmethod
     def blank(demands: int, plants: int) -> Figures:
         shape = demands, plants
-        return Figures(np.full(shape, np.nan), np.full(shape, -1), np.full(shape, None))
+        return Figures(
+            np.full(shape, np.nan), np.full(shape, -1), np.full(shape, None), np.zeros(demands)
+        )
 
     def note(
         self, demand: Demand, plant: int, scenario: int, value: float, where: Any = ()

@@ -87,7 +87,7 @@ class Report:
 
     @property
     def checks(self) -> list[Check]:
-        value, scenario, where = self.figures
+        value, scenario, where, _ = self.figures
         return [
             Check(
                 self.requirements[i],

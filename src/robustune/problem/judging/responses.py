@@ -186,7 +186,7 @@ class Responses:
             coarse, clock = record, Clock(clock.h / 2, 2 * clock.steps)
             record, judged = self.record(theta, clock), stable.repeat(self.cases.total)
             gap, size = abs(record[:, ::2] - coarse).max(axis=1), abs(record).max(axis=1)
-            if (settled := (gap <= 1e-6 * size + 1e-12).all(axis=1))[judged].all():
+            if (settled := (gap <= 1e-5 * size + 1e-12).all(axis=1))[judged].all():
                 break
             if clock.steps > MOST_STEPS:
                 record[~settled] = np.nan
@@ -195,9 +195,11 @@ class Responses:
 
     def measure(self, clock: Clock, record: np.ndarray, figures: Figures) -> None:
         for demand, rows, channels, corridor in self.watches(clock):
-            found = demand.requirement.measure(
-                self.runs.taken(rows), clock.t, record[rows, :, channels], corridor
-            )
+            own, runs, v = demand.requirement, self.runs.taken(rows), record[rows, :, channels]
+            v = v if self.dt else _with_tops(v)
+            found = own.measure(runs, clock.t, v, corridor)
+            v = own.scaled(v[None], v[None], runs.recovering.holds(clock.t))[0][0]
+            figures.beyond[demand.number] = corridor.excess(v).max()
             for row, value, when in zip(rows.tolist(), *found, strict=True):
                 figures.note(demand, *divmod(row, self.cases.total), value, when)
 
@@ -256,3 +258,12 @@ class Responses:
             kept = np.isfinite(np.stack([high, low], axis=-1))
             pieces.append(demand.owning(Pieces.of(both, kept), rows, rows // self.cases.total))
         return pieces
+
+
+def _with_tops(v: np.ndarray) -> np.ndarray:
+    """Each sample that is a peak or a dip moves to the top of the parabola through its neighbours."""
+    rise, fall = v[:, 1:-1] - v[:, :-2], v[:, 1:-1] - v[:, 2:]
+    turns = rise * fall > 0
+    v = v.copy()
+    v[:, 1:-1][turns] += (rise - fall)[turns] ** 2 / (8 * (rise + fall)[turns])
+    return v
