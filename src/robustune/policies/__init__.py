@@ -1,8 +1,11 @@
 """Controller structures, whose parameters are tuned."""
 
+from robustune.policies.centres import Nearest, Radial
 from robustune.policies.composed import Cascade, On, Stack, Sum
 from robustune.policies.function import Function, Network
+from robustune.policies.grids import Cells, Grid
 from robustune.policies.linear import Linear
+from robustune.policies.local import Local, Timed
 from robustune.policies.pid import PID
 from robustune.policies.policy import Policy
 from robustune.policies.polynomial import RST, TransferFunction
@@ -14,15 +17,21 @@ __all__ = [
     "PID",
     "RST",
     "Cascade",
+    "Cells",
     "Function",
+    "Grid",
     "Linear",
+    "Local",
+    "Nearest",
     "Network",
     "On",
     "Policy",
+    "Radial",
     "Schedule",
     "Sequence",
     "Stack",
     "StateSpace",
     "Sum",
+    "Timed",
     "TransferFunction",
 ]

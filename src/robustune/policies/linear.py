@@ -10,6 +10,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from robustune.describing import inputs
+from robustune.policies.blocks import Blocks
 from robustune.policies.policy import Law, Policy, Ports, shown
 
 
@@ -70,6 +71,12 @@ class Linear(Policy):
             return Law(act, time_indexed=True, steps=len(self.K), linear=True)
         gain = None if self.u0.any() or self.y0.any() else lambda params: params["K"]
         return Law(act, aims_at=lambda params: params["y0"], gain=gain, linear=True)
+
+    def _blocks(self, ports: Ports) -> Blocks | None:
+        if self.K.ndim < 3:
+            return None
+        names = ["K", *(name for name in ("u0", "y0") if self._params[name].ndim == 2)]
+        return Blocks.one_a_step(self._law(ports).act, len(self.K), names)
 
     def __repr__(self) -> str:
         offsets = [

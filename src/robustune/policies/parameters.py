@@ -14,6 +14,8 @@ from robustune.describing.inputs import array
 from robustune.describing.leaves import Sparse
 from robustune.policies.policy import Policy, Ports
 
+_LARGEST_SPARSE = 1024  # a larger array is a table to look rows up in, and masking would copy it
+
 
 class Parameters:
     """θ lists the free entries in the order of `ravel_pytree`.
@@ -57,7 +59,8 @@ class Parameters:
             if known is None:
                 leaves.append(next(remaining) if free.size else np.zeros(free.shape))
                 continue
-            leaf = Sparse.resolver(known[None])(value)
+            is_table = known.size > _LARGEST_SPARSE and known.any()
+            leaf = value if is_table else Sparse.resolver(known[None])(value)
             if free.any():
                 leaf = (
                     jnp.asarray(leaf).at[free.nonzero()].set(next(remaining), unique_indices=True)
@@ -72,6 +75,14 @@ class Parameters:
         ):
             leaf[free] = theta[a:b]
         return jax.tree.unflatten(self._tree, [array(leaf, "theta") for leaf in leaves])
+
+    def places(self) -> Any:
+        """Shaped as the parameters: each entry's place in θ, or the length of θ if it is fixed."""
+        leaves = [np.full(free.shape, len(self.theta)) for free in self._free]
+        spans = itertools.pairwise(self._edges)
+        for leaf, free, (a, b) in zip(leaves, self._free, spans, strict=True):
+            leaf[free] = np.arange(a, b)
+        return jax.tree.unflatten(self._tree, leaves)
 
     def gain_entries(self, gain: Callable[[Any], np.ndarray]) -> tuple[np.ndarray, ...] | None:
         """The gain's fixed part, and the row, column and sign of each entry of θ; None if one has none."""

@@ -16,6 +16,7 @@ from robustune.algebra.systems import System
 from robustune.describing import extras, inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import clipped
+from robustune.policies.blocks import Blocks
 
 if TYPE_CHECKING:
     from robustune.policies.composed import On
@@ -227,6 +228,10 @@ class Policy:
 
     def _law(self, ports: Ports) -> Law:
         raise NotImplementedError
+
+    def _blocks(self, ports: Ports) -> Blocks | None:
+        """The same law, if only some of its parameters act on each step."""
+        return None
 
     def _but(self, **changes: Any) -> Self:
         policy = copy.copy(self)

@@ -9,6 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from robustune.describing import inputs
+from robustune.policies.blocks import Blocks
 from robustune.policies.policy import Law, Policy, Ports, shown
 
 
@@ -41,6 +42,9 @@ class Sequence(Policy):
             return params["u"][k], memory
 
         return Law(act, time_indexed=True, steps=len(self.u), linear=True)
+
+    def _blocks(self, ports: Ports) -> Blocks:
+        return Blocks.one_a_step(self._law(ports).act, len(self.u), ["u"])
 
     def __repr__(self) -> str:
         return f"Sequence(u={shown(self.u)})"

@@ -11,9 +11,10 @@ import numpy as np
 
 from robustune import compiler
 from robustune.describing.leaves import Marked, is_shared
-from robustune.describing.snapshot import Snapshot
+from robustune.describing.snapshot import Snapshot, snapshot
 from robustune.plants.actuators import RateLimited, Saturated
 from robustune.plants.models import Wrapper
+from robustune.problem.collection import Collected, Layout
 from robustune.problem.loop import ClosedLoop, Member, Prices
 from robustune.problem.scenario import Cases
 from robustune.sweeps import System
@@ -45,6 +46,10 @@ class Trajectory:
         wiring = self.batch.wiring
         params = wiring.parameters.assembled(pieces, self.frozen)
         return ClosedLoop(self.member, wiring.law, wiring.ports, params, self.case, self.prices)
+
+    def collection(self, pieces: Sequence[Any]) -> Collected:
+        """The same, for a batch that has a `layout`."""
+        return Collected(**vars(self.build(pieces)), layout=self.batch.layout)
 
     def pieces(self, theta: Any) -> list[Any]:
         return self.batch.wiring.parameters.pieces(theta)
@@ -78,6 +83,10 @@ class Batch:
 
     @functools.cached_property
     def first(self) -> Member:
+        with jax.ensure_compile_time_eval():  # it outlives any trace that asks for it
+            return self._first()
+
+    def _first(self) -> Member:
         return self.member(self._shared, [x if x is None else x[0] for x in self._own])
 
     @functools.cached_property
@@ -97,6 +106,29 @@ class Batch:
         leaves = jax.tree.leaves(self.example, lambda x: isinstance(x, Snapshot))
         snapshots = [x for x in (*leaves, *self.wiring.law.snapshots) if isinstance(x, Snapshot)]
         return set().union(*(snapshot.primitives for snapshot in snapshots))
+
+    @functools.cached_property
+    def layout(self) -> Layout | None:
+        """Of the policy's blocks, if it has any and sweeps can leave the idle ones alone."""
+        layout = Layout.of(self.wiring.parameters, self.wiring.ports)
+        return (
+            layout if layout and not ("while" in self.primitives or self._sees_params()) else None
+        )
+
+    def _sees_params(self) -> bool:
+        """Whether a cost or a probe reads the policy's parameters."""
+        from robustune.problem.wiring import example_step
+
+        params = self.wiring.parameters.policy.params
+
+        def everything(params: Any, s: Any) -> Any:
+            member, s = self._first(), s._replace(params=params)
+            parts = [term(s) for term in member.cost] + [term(s.end) for term in member.terminal]
+            return sum(parts) + sum(p.fn(s.end if p.terminal else s).sum() for p in member.probes)
+
+        args = {"params": params, "s": example_step(self.example.model.core, (), None)}
+        traced = snapshot(everything, "The cost", args, (), "one number")
+        return any(map(traced.reads, range(len(jax.tree.leaves(params)))))
 
     @property
     def is_linear(self) -> bool:
@@ -139,7 +171,7 @@ class Batch:
             )
 
         backend = self.executors[0]
-        key = program, single, backend
+        key = program, len(leading), single, backend
         if key not in self._programs:
             self._programs[key] = compiler.compile(
                 run, axes, summed=summed, backend=backend, with_loops=True

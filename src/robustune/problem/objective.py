@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from robustune.compiler import Call, require_memory
 from robustune.problem import programs
 from robustune.problem.batch import Batch
+from robustune.problem.collection import Layout
 from robustune.problem.loop import Prices
 from robustune.problem.scenario import Cases
 from robustune.problem.wiring import Wiring
 
 _DIRECTIONS_AT_ONCE = 4
 _MOST_SIDE_BY_SIDE = 8
+_PAGE_COST = 12  # of an entry in a diary, in rows of a table
+_MANY = 256 * _PAGE_COST  # with fewer parameters, even the shortest diary loses
+_MOST_WRITTEN = 2**22  # numbers in the diaries of one call
 
 
 class Rollouts(NamedTuple):
     value: float  # inf if a trajectory diverged, or was cut short
     costs: np.ndarray  # unweighted, with shape (plants, starts)
     ends: list[np.ndarray]  # for each batch, the last nominal states: (plants, starts, states)
+
+
+class HessianBlocks(NamedTuple):
+    places: np.ndarray  # (blocks, width): each entry's place in θ, or θ's length if it is fixed
+    triangles: np.ndarray  # each block's lower one, row by row
+
+    @property
+    def blocks(self) -> np.ndarray:
+        i, j = np.sort(np.indices(self.places.shape[1:] * 2), axis=0)
+        return self.triangles[:, j * (j + 1) // 2 + i]
 
 
 class Objective:
@@ -70,6 +86,8 @@ class Objective:
 
     def gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
         """The value and the gradient."""
+        if self.size > _MANY and (pages := self._pages(steps)):
+            return self._from_diaries(pages, theta, steps)
         if not self._gradients:  # kept apart, since a short call can afford few look-ups
             self._gradients = [self._call(b, programs.gradient, ()) for b in self.wiring.batches]
         return self._summed([call(theta, steps, steps=steps) for call in self._gradients])
@@ -111,11 +129,92 @@ class Objective:
 
     def product(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> tuple[Any, ...]:
         """The value, the gradient, and the Hessian times the direction."""
+        if self.size > _MANY and (pages := self._pages(steps)):
+            return self._from_diaries(pages, theta, steps, direction[None])
         *lower, rows = self._summed(
             self._run(b, programs.products, theta, steps, direction[None])
             for b in self.wiring.batches
         )
         return *lower, rows[0]
+
+    @functools.cached_property
+    def layout(self) -> Layout | None:
+        """Of the policy's blocks, if every batch can use it."""
+        layouts = [batch.layout for batch in self.wiring.batches]
+        return layouts[0] if all(layouts) else None
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the policy has a kink or a jump wherever the state passes to another piece."""
+        return bool(self.layout and self.layout.blocks.returns)
+
+    @property
+    def blocks_are_cheap(self) -> bool:
+        """Whether they cost less than the products of one Newton step. V_zz is their bulk."""
+        return bool(
+            self.layout
+            and self.layout.at_once * self.layout.width <= 1000
+            and all(batch.state_count <= 30 for batch in self.wiring.batches)
+        )
+
+    def blocks(self, theta: np.ndarray, steps: int, exact: bool = True) -> HessianBlocks:
+        """The diagonal of the Hessian, given a `layout`. Blocks that never act may be left out.
+
+        Where a block can come back into use, `exact` takes time for every block on every step.
+        Without it, the terms that link a block's separate stays are left out.
+        """
+        layout, pages = self.layout, self._pages(steps)
+        assert layout
+        program = programs.Blocks(exact, pages)
+        if not pages:
+            parts = (self._run(batch, program, theta, steps) for batch in self.wiring.batches)
+            return HessianBlocks(layout.places, self._summed(parts)[1])
+        sums, used = np.zeros((layout.count, layout.triangle)), np.zeros(layout.count, bool)
+        for _, diary in self._diaries(program, pages * layout.width, theta, steps):
+            numbers, shares = _entries(diary, steps)
+            used[numbers] = True
+            for column, share in zip(sums.T, shares.T, strict=True):
+                np.add.at(column, numbers, share)
+        return HessianBlocks(layout.places[used], sums[used])
+
+    def _pages(self, steps: int) -> int:
+        """Of a diary, if one is quicker than a table of all blocks for each trajectory; or 0.
+
+        Lengths are few and far apart, because each is compiled anew.
+        """
+        pages, layout = 1 << max(steps - 1, 255).bit_length(), self.layout
+        return pages if layout and layout.count > _PAGE_COST * pages * layout.at_once else 0
+
+    def _from_diaries(self, pages: int, theta: np.ndarray, steps: int, *more: Any) -> Any:
+        assert self.layout
+        value, sums = 0.0, [np.zeros(self.size + 1) for _ in range(1 + len(more))]
+        for part, *diaries in self._diaries(programs.Diaries(pages), pages, theta, steps, *more):
+            value += float(part)
+            places = self.layout.places.take(_entries(diaries[0], steps)[0], axis=0).ravel()
+            for total, diary in zip(sums, diaries, strict=True):
+                np.add.at(total, places, diary[..., :steps, :, 1:].ravel())
+        return self._summed([(value, *(total[:-1] for total in sums))])
+
+    def _diaries(
+        self, program: Any, rows: int, theta: np.ndarray, steps: int, *more: Any
+    ) -> Iterator[Any]:
+        """The program's results, for as many cases at a time as keeps their diaries small."""
+        assert self.layout
+        summed, total = (True, *[False] * (1 + len(more))), self.cases.total
+        leading = theta, steps, self.discount, *more
+        for batch in self.wiring.batches:
+            each = len(batch.places) * rows * self.layout.at_once * (1 + self.layout.width)
+            most = max(_MOST_WRITTEN // each, 1)
+            if most >= total:
+                yield self._call(batch, program, more, summed)(*leading, steps=steps)
+                continue
+            for some in np.array_split(np.arange(total), -(-total // most)):
+                weights, prices = jax.tree.map(
+                    lambda x, some=some: x[:, some],
+                    (self.weights[batch.places], self.prices.get(batch)),
+                )
+                call = batch.bind(program, leading, self.cases.taken(some), weights, summed, prices)
+                yield call(steps=steps)
 
     def _columns(self, batch: Batch, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
         """A lone trajectory leaves the lanes idle, so each takes a column of its Hessian."""
@@ -155,3 +254,9 @@ class Objective:
                 program, leading, self.cases, weights, summed, self.prices.get(batch)
             )
         return self._calls[key]
+
+
+def _entries(diaries: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The blocks' numbers and their shares, over all trajectories and steps."""
+    entries = diaries[..., :steps, :, :].reshape(-1, diaries.shape[-1])
+    return entries[:, 0].astype(int), entries[:, 1:]

@@ -5,6 +5,7 @@ Each program takes the trajectory, θ, the steps and discount, perhaps more, and
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,7 +14,10 @@ from jax import Array
 
 from robustune import sweeps
 from robustune.problem.batch import Batch, Trajectory
+from robustune.problem.collection import Layout
 from robustune.sweeps import Horizon
+from robustune.sweeps.diagonal import Current, Every
+from robustune.sweeps.tallies import Diary, Table, Tally
 
 
 def totals(
@@ -27,6 +31,9 @@ def totals(
 
 def gradient(own: Trajectory, theta: Array, steps: Array, discount: Array, weight: Array) -> Any:
     args = own.build, own.pieces(theta), _horizon(own, steps, discount), weight
+    if layout := selective(own.batch):
+        total, V_p = sweeps.gradient(own.loops, own.collection, *args[1:], layout.like_theta)
+        return weight * total, V_p
     forward = goes_forward(own.batch, most_parameters=1)
     total, V_p = sweeps.sensitivities(*args) if forward else sweeps.gradient(own.loops, *args)
     return weight * total, _flat(V_p)
@@ -43,6 +50,11 @@ def products(
         weight,
         jax.vmap(own.pieces)(directions),
     )
+    if layout := selective(own.batch):
+        total, *rest = sweeps.hessian_products(
+            own.loops, own.collection, *args[1:], layout.like_theta
+        )
+        return weight * total, *rest
     if goes_forward(own.batch, most_parameters=1):
         total, V_p, rows = sweeps.sensitivity_products(*args)
     else:
@@ -64,6 +76,55 @@ def hessian(own: Trajectory, theta: Array, steps: Array, discount: Array, weight
     return weight * total, V_p, V_pp
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """The Hessian's diagonal blocks, as triangles, with a row for each; or in a diary with so many pages.
+
+    Unless `exact`, the terms that link a block's separate stays are left out.
+    """
+
+    exact: bool
+    pages: int = 0
+
+    def __call__(
+        self, own: Trajectory, theta: Array, steps: Array, discount: Array, weight: Array
+    ) -> Any:
+        layout, states = own.batch.layout, own.batch.state_count
+        assert layout
+        V_zp: Current | Every = Current.blank(states, layout.at_once, layout.width)
+        if self.exact and layout.blocks.returns:
+            V_zp = Every.blank(states, layout.count, layout.width)
+        tally: Tally = Table((layout.count, layout.triangle))
+        if self.pages:
+            tally = Diary(self.pages, layout.at_once, 1 + layout.triangle)
+        system, horizon = own.collection(own.pieces(theta)), _horizon(own, steps, discount)
+        total, V_pp = sweeps.hessian_blocks(own.loops, system, horizon, weight, V_zp, tally)
+        return weight * total, V_pp
+
+
+@dataclass(frozen=True)
+class Diaries:
+    """The gradient in a diary with so many pages; and the Hessian's products, if given directions."""
+
+    pages: int
+
+    def __call__(
+        self, own: Trajectory, theta: Array, steps: Array, discount: Array, *rest: Array
+    ) -> Any:
+        (*more, weight), layout = rest, own.batch.layout
+        assert layout
+        diary = Diary(self.pages, layout.at_once, 1 + layout.width)
+        sweep: Any = sweeps.hessian_products if more else sweeps.gradient
+        args = own.collection, own.pieces(theta), _horizon(own, steps, discount), weight
+        total, *diaries = sweep(own.loops, *args, *map(jax.vmap(own.pieces), more), diary)
+        return weight * total, *diaries
+
+
+def selective(batch: Batch) -> Layout | None:
+    """The layout, if a step uses only some of its blocks."""
+    return batch.layout if batch.layout and batch.layout.at_once < batch.layout.count else None
+
+
 def goes_forward(batch: Batch, most_parameters: int) -> bool:
     """JAX cannot run a `while_loop` backwards, nor a `custom_vjp` forwards."""
     if "custom_vjp_call" in batch.primitives:
@@ -79,7 +140,7 @@ def hessian_is_factored(batch: Batch) -> bool:
     """
     count, wiring = len(batch.wiring.parameters.theta), batch.wiring
     few = 1.5 * count < batch.state_count
-    many = count > (32 if wiring.law.steps else 256)
+    many = count > (32 if wiring.law.steps or selective(batch) else 256)
     return not (few or many or goes_forward(batch, most_parameters=1))
 
 

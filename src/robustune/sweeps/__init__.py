@@ -6,6 +6,7 @@ outputs, and derivatives are those of their sum with given weights.
 """
 
 from robustune.sweeps.adjoint import gradient, hessian_products
+from robustune.sweeps.diagonal import hessian_blocks
 from robustune.sweeps.forward import sensitivities, sensitivity_products
 from robustune.sweeps.rollout import Horizon, System, rollout
 from robustune.sweeps.second_order import hessian
@@ -15,6 +16,7 @@ __all__ = [
     "System",
     "gradient",
     "hessian",
+    "hessian_blocks",
     "hessian_products",
     "rollout",
     "sensitivities",

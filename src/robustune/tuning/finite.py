@@ -21,12 +21,16 @@ from robustune.tuning.stabilising import near_the_equilibrium, until_settled
 def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Verdict:
     """Take one route after another until an answer is sound, and keep the best."""
     landscape, results = Landscape(objective, steps), list[Found]()
+    tried = set[bytes]()
     with contextlib.suppress(OutOfIterations):
         for start in _routes(run, landscape, theta):
+            if start.tobytes() in tried:
+                continue
             if landscape.value(start) == math.inf or (
                 results and not objective.cases.varies and growth(objective, start, steps) > 1e6
             ):
                 continue
+            tried.add(start.tobytes())
             results.append(run.finish(landscape, start, share=1 / 8))
             if results[-1].stop is not Stop.STALLED and _is_sound(
                 landscape, results[-1].point.theta, 2
@@ -66,6 +70,8 @@ def _routes(run: Run, landscape: Landscape, theta: np.ndarray) -> Iterator[np.nd
         return min([*stages[-2:], theta], key=landscape.value)
 
     sound = _is_sound(landscape, theta, 1e3)
+    if landscape.is_tiled:  # a short horizon would spoil the pieces that it passes through
+        sound = sound or growth(objective, theta, landscape.steps) < 1e3
     if sound:
         yield theta
     if (lengthened := continued(theta)) is not theta:

@@ -16,14 +16,20 @@ from robustune.tuning.methods import Method
 
 
 def along_kinks(
-    metric: Method, here: Point, tolerance: float, go_on: Callable[[Point], bool]
+    metric: Method,
+    here: Point,
+    tolerance: float,
+    go_on: Callable[[Point], bool],
+    brief: bool = False,
 ) -> tuple[Point, bool, bool]:
     """The last point, whether it is a minimum, and whether more steps would be allowed."""
     landscape = metric.landscape
     metric.look(here)
+    if brief and metric.remaining() > 100 * tolerance * abs(here.value):
+        return here, False, True
     bundle = [(here, metric.solve(here.gradient))]  # points seen, each with H⁻¹ g
     slack = min(metric.remaining(), 1e-3 * abs(here.value))  # how far "close by" reaches, in cost
-    for _ in range(200 + 30 * min(len(here.theta), 50)):
+    for _ in range(20 if brief else 200 + 30 * min(len(here.theta), 50)):
         bundle = [(p, d) for p, d in bundle if _gap(here, p) <= slack][-2 * len(here.theta) - 10 :]
         gradient, direction = _shortest(bundle)
         gain = gradient @ direction

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robustune.problem.blame import require_defined
-from robustune.problem.objective import Objective
+from robustune.problem.objective import HessianBlocks, Objective
 from robustune.problem.settling import MOST_STEPS, Ending, settle
 
 
@@ -23,11 +23,18 @@ class Point(NamedTuple):
 
 
 class Landscape:
+    has_blocks = False  # whether the Hessian's are worth having as a preconditioner
+    is_tiled = False
+    jumps = False  # whether the policy does, from piece to piece
+
     def __init__(self, objective: Objective, steps: int) -> None:
         self.objective, self.steps = objective, steps
         self.low, self.high = objective.low, objective.high
         self.never_negative = objective.wiring.never_negative
         self.is_smooth = all(batch.is_smooth for batch in objective.wiring.batches)
+        self.has_blocks = objective.blocks_are_cheap
+        self.is_tiled = objective.is_tiled
+        self.jumps = bool(self.is_tiled and objective.layout and objective.layout.at_once == 1)
 
     def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
         """Infinite if θ is not acceptable, and perhaps if the value is above `bound`."""
@@ -63,6 +70,9 @@ class Landscape:
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         return self.objective.product(at.theta, at.steps, direction)[2]
+
+    def blocks(self, at: Point, exact: bool) -> HessianBlocks:
+        return self.objective.blocks(at.theta, at.steps, exact)
 
     def clipped(self, theta: np.ndarray) -> np.ndarray:
         return np.clip(theta, self.low, self.high)

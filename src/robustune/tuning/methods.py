@@ -17,6 +17,10 @@ class Method:
     order: ClassVar[int] = 1  # of the derivatives that it needs
     sees_curvature: ClassVar[bool] = False  # whether `remaining` can be believed
     most_iterations: ClassVar[int]
+    patience = (
+        0,
+        0.0,
+    )  # it gives up when so many steps together gain less than this share of the cost
 
     def __init__(self, landscape: Landscape) -> None:
         self.landscape = landscape
@@ -109,6 +113,11 @@ class _TrustRegion(Method):
     sees_curvature = True
     most_iterations = 500
 
+    def __init__(self, landscape: Landscape) -> None:
+        super().__init__(landscape)
+        if landscape.is_tiled:  # each step meets new kinks, so the end game may never come
+            self.patience = 10, 1e-6
+
     def accepted(self, share: float, stretch: float) -> None:
         if share < 0.25:
             self.radius = self.length / 2
@@ -183,16 +192,33 @@ class Newton(_TrustRegion):
 
 
 class NewtonCG(_TrustRegion):
-    """Newton's step by conjugate gradients on Hessian-vector products, cut off at the radius."""
+    """Newton's step by conjugate gradients on Hessian-vector products, cut off at the radius.
+
+    It works in coordinates of its own. A subclass preconditions it by choosing others.
+    """
 
     def __init__(self, landscape: Landscape) -> None:
         super().__init__(landscape)
         self.radius = 0.0
 
+    def _measure(self, here: Point) -> None:
+        """Choose the coordinates."""
+
+    def _outward(self, step: np.ndarray) -> np.ndarray:
+        """From those coordinates to θ's."""
+        return step
+
+    def _inward(self, gradient: np.ndarray) -> np.ndarray:
+        """The transpose of `_outward`."""
+        return gradient * self.here.free
+
     def look(self, here: Point) -> None:
         super().look(here)
-        self.radius = self.radius or 10 * _first_rate(here) * _norm(self.gradient)
-        self.path = self._path(self.gradient, self.radius)
+        self._measure(here)
+        self.slopes = self._inward(self.gradient)
+        slope = _norm(self.slopes)
+        self.radius = self.radius or ((abs(here.value) or slope) / slope if slope else 0.0)
+        self.path = self._path(self.slopes, self.radius)
 
     def _path(self, gradient: np.ndarray, radius: float) -> list[tuple[np.ndarray, np.ndarray]]:
         """The iterates towards H⁻¹ g, each with its product. They only get longer."""
@@ -203,38 +229,38 @@ class NewtonCG(_TrustRegion):
             return path
         residual = direction = gradient / size
         for count in range(1, min(3 * len(gradient) + 10, 1000)):
-            product = self.landscape.product(self.here, direction) * self.here.free
+            product = self._inward(self.landscape.product(self.here, self._outward(direction)))
             curvature, squared = direction @ product, residual @ residual
             if not curvature > 0:  # downhill without end, or not defined
-                reach = 2 * min(radius, 1e3 * self.radius) / _norm(direction)
+                reach = 2 * radius / _norm(direction)
+                if radius == math.inf:  # as if it curved up as much, or until the cost is gone
+                    reach = min(
+                        size * squared / np.float64(-curvature if curvature < 0 else 0),
+                        (abs(self.here.value) or size) / (size * squared),
+                    )
                 path.append((x + reach * direction, Hx + reach * np.nan_to_num(product)))
                 break
-            before = gradient @ x
-            x, Hx = (
-                x + size * squared / curvature * direction,
-                Hx + size * squared / curvature * product,
-            )
+            before, stride = gradient @ x, squared / curvature
+            x, Hx = x + size * stride * direction, Hx + size * stride * product
             path.append((x, Hx))
-            residual = residual - squared / curvature * product
+            residual = residual - stride * product
             # Far from the minimum a rough answer does; near it, a flat direction may hide a lot.
-            gain = gradient @ x
-            rough = min(max(math.sqrt(gain / (abs(self.here.value) or gain)), 1e-8), 0.1)
-            if _norm(x) > radius:
+            gain, left = gradient @ x, residual @ residual
+            rough = min(max(math.sqrt(abs(gain) / (abs(self.here.value) or gain)), 1e-8), 0.1)
+            if radius < math.inf and _norm(x) > radius:
                 break
-            if _norm(residual) < 1e-13 or (
-                _norm(residual) < rough and count * (gain - before) < 0.1 * gain
-            ):
+            if left < 1e-26 or (left < rough**2 and count * (gain - before) < 0.1 * gain):
                 return path
-            direction = residual + (residual @ residual / squared) * direction
+            direction = residual + (left / squared) * direction
         self.complete = False
         return path
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
-        return self._path(gradient * self.here.free, math.inf)[-1][0]
+        return self._outward(self._path(self._inward(gradient), math.inf)[-1][0])
 
     def remaining(self) -> float:
         x, Hx = self.path[-1]
-        fall = (self.gradient - 0.5 * Hx) @ x
+        fall = (self.slopes - 0.5 * Hx) @ x
         return (
             fall
             if self.complete or _norm(x) <= self.radius
@@ -249,12 +275,13 @@ class NewtonCG(_TrustRegion):
                 reach = math.sqrt((a @ along) ** 2 + self.radius**2 - a @ a) - a @ along
                 x, Hx = a + reach * along, Ha + reach / _norm(b - a) * (Hb - Ha)
                 break
-        self.length, self.planned = _norm(x), (-x, (self.gradient - 0.5 * Hx) @ x)
-        return -x
+        self.length, self.planned = _norm(x), (-self._outward(x), (self.slopes - 0.5 * Hx) @ x)
+        return self.planned[0]
 
     def promise(self, step: np.ndarray) -> float:
-        if np.allclose(step, self.planned[0], rtol=1e-6, atol=1e-6 * self.length):
-            return self.planned[1]
+        planned, fall = self.planned
+        if abs(step - planned).max() <= 1e-6 * abs(planned).max():
+            return fall
         return -(self.gradient + 0.5 * self.landscape.product(self.here, step)) @ step
 
 

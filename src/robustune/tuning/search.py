@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from robustune.tuning.blocks import BlockNewtonCG
 from robustune.tuning.kinks import along_kinks
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import GradientDescent, Method, Newton, NewtonCG, QuasiNewton
@@ -22,6 +24,10 @@ class Stop(enum.Enum):
     KINK = "converged, on a kink of the cost"
     BUDGET = "not converged: the iteration limit was reached"
     STALLED = "not converged: stalled, since no step lowers the cost as its derivatives predict"
+    SEAM = (
+        "not converged: stalled where trajectories pass from one piece of the policy to another, "
+        "and the cost jumps or bends"
+    )
     FLAT = (
         "not converged: the cost does not depend on the parameters here. Is every input "
         "saturated, or does every start lie at the goal?"
@@ -54,7 +60,8 @@ def minimise(
         return found
     exact = method
     if not method.sees_curvature:
-        exact = Newton if len(theta) <= _LARGEST_DENSE else NewtonCG
+        iterative = BlockNewtonCG if landscape.has_blocks else NewtonCG
+        exact = Newton if len(theta) <= _LARGEST_DENSE else iterative
     if method is GradientDescent:  # which stays plain: the curvature only judges it
         judged = descend(
             exact(landscape), found.point.theta, 100 * tolerance, lambda _: False, most=0
@@ -65,12 +72,17 @@ def minimise(
         found = found if polished.stop is Stop.UNDEFINED else polished
     if found.stop is not Stop.STALLED or landscape.is_smooth:
         return found
+    stalled = Stop.SEAM if landscape.is_tiled else Stop.STALLED
+    if landscape.jumps:
+        return Found(found.point, stalled)
     metric = exact(landscape)
     here = landscape.point(found.point.theta, exact.order)
     if here.hessian is not None and not np.isfinite(here.hessian).all():
         return found
-    point, at_minimum, may_go_on = along_kinks(metric, here, max(tolerance, 1e-9), go_on)
-    return Found(point, Stop.KINK if at_minimum else Stop.STALLED if may_go_on else Stop.BUDGET)
+    # Where every solve is a run of products and kinks are countless, only the last bit is sought.
+    brief = landscape.is_tiled and exact.order == 1
+    point, at_minimum, may_go_on = along_kinks(metric, here, max(tolerance, 1e-9), go_on, brief)
+    return Found(point, Stop.KINK if at_minimum else stalled if may_go_on else Stop.BUDGET)
 
 
 def descend(
@@ -80,6 +92,8 @@ def descend(
     landscape = method.landscape
     here = landscape.point(theta, method.order)
     taken, crawling, allowed = 0, 0, True
+    span, least = method.patience
+    values = deque[float](maxlen=span + 1)
     while True:
         if not np.isfinite(here.gradient).all() or here.value == math.inf:
             return Found(here, Stop.OVERFLOW)
@@ -94,7 +108,9 @@ def descend(
             return Found(_polished(method, here) if most and small else here, Stop.MINIMUM)
         if not allowed or taken >= most:
             return Found(here, Stop.BUDGET)
-        trial = _better(method, here) if crawling < 8 else None
+        values.append(here.value)
+        slow = len(values) > span and values[0] - here.value < least * abs(here.value)
+        trial = _better(method, here) if crawling < 8 and not slow else None
         if trial is None:
             return Found(
                 here, Stop.MINIMUM if _is_at_rest(method, here, tolerance) else Stop.STALLED

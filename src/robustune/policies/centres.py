@@ -1,0 +1,171 @@
+"""Local policies placed at any points: the nearest acts, or all do, by radial basis functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike
+
+from robustune.describing import inputs
+from robustune.describing.inputs import counted
+from robustune.policies.blocks import Index, taken
+from robustune.policies.local import Local
+from robustune.policies.policy import Law, Ports
+
+
+class Nearest(Local):
+    """The piece acts whose centre c has the least `(y - r - c)' metric (y - r - c)`.
+
+    `centres` has a row for each piece, and the first wins a tie. `metric` is a matrix, a diagonal
+    or a number. An output in `periods={output: period}` is compared the short way round.
+    """
+
+    centres: np.ndarray
+    metric: np.ndarray
+    periods: dict[int, float]
+
+    def __init__(
+        self,
+        centres: ArrayLike,
+        u: ArrayLike = 0,
+        K: ArrayLike | None = None,
+        *,
+        metric: ArrayLike = 1,
+        periods: dict[int, float] | None = None,
+        limits: Any = None,
+    ) -> None:
+        points = _centres(centres)
+        count, ny = points.shape
+        reason = f"the centres have {counted(ny, 'column')}"
+        weight = inputs.square(inputs.array(metric, "metric"), "metric", ny, reason)
+        if not weight.any() or not inputs.is_semidefinite(weight):
+            raise ValueError(
+                "metric must be positive semidefinite and not zero, as a squared distance is."
+            )
+        super().__init__((count,), u, K, limits)
+        self.__dict__.update(
+            centres=points,
+            metric=inputs.array(weight, "metric"),
+            periods=_periods(periods, ny),
+            _outputs=ny,
+        )
+
+    def _find(self, k: Array, error: Array) -> tuple[Index, Any]:
+        apart = _apart(error, self.centres, self.periods)
+        terms = [
+            self.metric[i, j] * (1 + (i < j)) * apart[i] * apart[j]
+            for i, j in np.argwhere(np.triu(self.metric))
+        ]
+        nearest = jnp.argmin(sum(terms[1:], terms[0]))[None]
+        return (nearest,), nearest
+
+    def _weigh(self, rows: Any, found: Any, k: Array, error: Array) -> tuple[Any, Array]:
+        apart = _apart(error, taken(self.centres, found), self.periods)
+        return np.ones(1), jnp.stack(apart, axis=1)
+
+
+class Radial(Local):
+    """Every piece acts, with the weight `exp(-½ |(y - r - c) / width|²)`.
+
+    If `normalised`, the weights are divided by their sum, so the nearest pieces still act far from
+    every centre. `widths` is one number, one for each output, or has the shape of `centres`. Both
+    are parameters, fixed unless freed. `periods` is as in `Nearest`.
+    """
+
+    normalised: bool
+    periods: dict[int, float]
+
+    def __init__(
+        self,
+        centres: ArrayLike,
+        widths: ArrayLike,
+        u: ArrayLike = 0,
+        K: ArrayLike | None = None,
+        *,
+        normalised: bool = True,
+        periods: dict[int, float] | None = None,
+        limits: Any = None,
+    ) -> None:
+        points, spread = _centres(centres), inputs.array(widths, "widths")
+        count, ny = points.shape
+        spread = spread[:, None] if ny == 1 and spread.ndim == 1 else spread
+        if spread.shape not in ((), (ny,), (1, ny), (count, 1), (count, ny)):
+            raise ValueError(
+                f"widths has shape {spread.shape}, but centres has shape {points.shape}. Give one "
+                f"number, one for each output, or shape {(count, 1)} or {points.shape}."
+            )
+        if (spread <= 0).any():
+            raise ValueError(f"widths holds {spread.min():g}, but each must be above 0.")
+        spread = np.broadcast_to(spread, points.shape)
+        super().__init__((count,), u, K, limits, centres=points, widths=spread)
+        self.__dict__.update(
+            vars(self.fixed("centres", "widths")),
+            normalised=bool(normalised),
+            periods=_periods(periods, ny),
+            _outputs=ny,
+        )
+
+    @property
+    def centres(self) -> np.ndarray:
+        return self._params["centres"]
+
+    @property
+    def widths(self) -> np.ndarray:
+        return self._params["widths"]
+
+    _returns = False
+
+    @property
+    def _at_once(self) -> int:
+        return self.shape[0]
+
+    def _find(self, k: Array, error: Array) -> tuple[Index, Any]:
+        return None, None
+
+    def _weigh(self, rows: Any, found: Any, k: Array, error: Array) -> tuple[Any, Array]:
+        apart = jnp.stack(_apart(error, rows["centres"], self.periods), axis=1)
+        exponents = -0.5 * ((apart * (1 / rows["widths"])) ** 2).sum(axis=1)
+        if not self.normalised:
+            return jnp.exp(exponents), apart
+        weights = jnp.exp(exponents - lax.stop_gradient(exponents).max())
+        return weights * (1 / weights.sum()), apart
+
+    def _law(self, ports: Ports) -> Law:
+        act = self._blocks(ports).whole
+        if self.shape[0] > 16:  # working the weights out again is quicker than recording them
+            act = jax.checkpoint(act)
+        return Law(act, bends=bool(self.limits or self.periods))
+
+
+def _centres(centres: ArrayLike) -> np.ndarray:
+    points = inputs.array(centres, "centres")
+    if points.ndim not in (1, 2) or not points.size:
+        raise ValueError(f"centres has shape {points.shape}, but it must be (pieces, ny).")
+    return points.reshape(len(points), -1)
+
+
+def _periods(periods: Any, ny: int) -> dict[int, float]:
+    if not isinstance(periods, dict | None):
+        raise TypeError(f"periods is {periods!r}, but it must be like {{0: 2 * np.pi}}.")
+    checked = {
+        inputs.count(i, "An output's number", 0): inputs.number(x, f"periods[{i}]", positive=True)
+        for i, x in (periods or {}).items()
+    }
+    if max(checked, default=0) >= ny:
+        raise ValueError(
+            f"periods names output {max(checked)}, but the centres have {counted(ny, 'column')}, "
+            "numbered from 0."
+        )
+    return checked
+
+
+def _apart(error: Array, centres: Any, periods: dict[int, float]) -> list[Array]:
+    """For each output, its difference from each centre."""
+    apart = [error[i] - centres[:, i] for i in range(len(error))]
+    for i, period in periods.items():
+        apart[i] -= period * jnp.floor(apart[i] * (1 / period) + 0.5)
+    return apart
