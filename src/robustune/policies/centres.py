@@ -14,19 +14,20 @@ from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.policies.blocks import Index, taken
 from robustune.policies.local import Local
-from robustune.policies.policy import Law, Ports
+from robustune.policies.policy import Law, Ports, shown
 
 
 class Nearest(Local):
     """The piece acts whose centre c has the least `(y - r - c)' metric (y - r - c)`.
 
     `centres` has a row for each piece, and the first wins a tie. `metric` is a matrix, a diagonal
-    or a number. An output in `periods={output: period}` is compared the short way round.
+    or a number. `periods` has an entry for each output: None, or the period of one that is compared
+    the short way round.
     """
 
     centres: np.ndarray
     metric: np.ndarray
-    periods: dict[int, float]
+    periods: np.ndarray
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class Nearest(Local):
         K: ArrayLike | None = None,
         *,
         metric: ArrayLike = 1,
-        periods: dict[int, float] | None = None,
+        periods: Any = None,
         limits: Any = None,
     ) -> None:
         points = _centres(centres)
@@ -46,12 +47,12 @@ class Nearest(Local):
             raise ValueError(
                 "metric must be positive semidefinite and not zero, as a squared distance is."
             )
+        self.__dict__["_outputs"] = ny
         super().__init__((count,), u, K, limits)
         self.__dict__.update(
             centres=points,
             metric=inputs.array(weight, "metric"),
             periods=_periods(periods, ny),
-            _outputs=ny,
         )
 
     def _find(self, k: Array, error: Array) -> tuple[Index, Any]:
@@ -77,7 +78,7 @@ class Radial(Local):
     """
 
     normalised: bool
-    periods: dict[int, float]
+    periods: np.ndarray
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class Radial(Local):
         K: ArrayLike | None = None,
         *,
         normalised: bool = True,
-        periods: dict[int, float] | None = None,
+        periods: Any = None,
         limits: Any = None,
     ) -> None:
         points, spread = _centres(centres), inputs.array(widths, "widths")
@@ -101,12 +102,12 @@ class Radial(Local):
         if (spread <= 0).any():
             raise ValueError(f"widths holds {spread.min():g}, but each must be above 0.")
         spread = np.broadcast_to(spread, points.shape)
+        self.__dict__["_outputs"] = ny
         super().__init__((count,), u, K, limits, centres=points, widths=spread)
         self.__dict__.update(
             vars(self.fixed("centres", "widths")),
             normalised=bool(normalised),
             periods=_periods(periods, ny),
-            _outputs=ny,
         )
 
     @property
@@ -138,7 +139,7 @@ class Radial(Local):
         act = self._blocks(ports).whole
         if self.shape[0] > 16:  # working the weights out again is quicker than recording them
             act = jax.checkpoint(act)
-        return Law(act, bends=bool(self.limits or self.periods))
+        return Law(act, bends=bool(self.limits or self.periods.any()))
 
 
 def _centres(centres: ArrayLike) -> np.ndarray:
@@ -148,24 +149,21 @@ def _centres(centres: ArrayLike) -> np.ndarray:
     return points.reshape(len(points), -1)
 
 
-def _periods(periods: Any, ny: int) -> dict[int, float]:
-    if not isinstance(periods, dict | None):
-        raise TypeError(f"periods is {periods!r}, but it must be like {{0: 2 * np.pi}}.")
-    checked = {
-        inputs.count(i, "An output's number", 0): inputs.number(x, f"periods[{i}]", positive=True)
-        for i, x in (periods or {}).items()
-    }
-    if max(checked, default=0) >= ny:
+def _periods(periods: Any, ny: int) -> np.ndarray:
+    if isinstance(periods, list | tuple):
+        periods = [0 if period is None else period for period in periods]
+    given = inputs.array(np.zeros(ny) if periods is None else periods, "periods").reshape(-1)
+    if given.size != ny or (given < 0).any():
         raise ValueError(
-            f"periods names output {max(checked)}, but the centres have {counted(ny, 'column')}, "
-            "numbered from 0."
+            f"periods is {shown(given)}, but the centres have {counted(ny, 'column')}. Each needs "
+            "its period, or None if it does not repeat, as in periods=[2 * np.pi, None]."
         )
-    return checked
+    return given
 
 
-def _apart(error: Array, centres: Any, periods: dict[int, float]) -> list[Array]:
+def _apart(error: Array, centres: Any, periods: np.ndarray) -> list[Array]:
     """For each output, its difference from each centre."""
     apart = [error[i] - centres[:, i] for i in range(len(error))]
-    for i, period in periods.items():
-        apart[i] -= period * jnp.floor(apart[i] * (1 / period) + 0.5)
+    for i in np.flatnonzero(periods):
+        apart[i] -= periods[i] * jnp.floor(apart[i] * (1 / periods[i]) + 0.5)
     return apart

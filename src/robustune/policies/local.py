@@ -30,8 +30,13 @@ class Local(Policy):
     def __init__(
         self, shape: tuple[int, ...], u: ArrayLike, K: ArrayLike | None, limits: Any, **more: Any
     ) -> None:
-        given = {"u": u} if K is None else {"u": u, "K": K}
-        super().__init__({name: _by_piece(x, name, shape) for name, x in given.items()} | more)
+        params = {"u": _by_piece(u, "u", shape)}
+        if K is not None:
+            gain = inputs.array(K, "K")
+            if gain.shape == shape and gain.ndim <= 2 and gain.shape[-1] == self._outputs != 1:
+                gain = np.broadcast_to(gain, shape + shape)  # one gain, not a number for each piece
+            params["K"] = _by_piece(gain, "K", shape)
+        super().__init__(params | more)
         self.__dict__.update(shape=shape, limits=Limits.of(limits))
 
     @property
@@ -88,8 +93,9 @@ class Local(Policy):
         if self._outputs not in (None, ports.ny):
             raise ValueError(
                 f"The {type(self).__name__} policy is laid out over "
-                f"{counted(self._outputs or 0, 'output')}, but {plant} has {ports}. To use only "
-                "some of them, write policy.on(0, 1)."
+                f"{counted(self._outputs or 0, 'output')}, but {plant} has {ports}. To choose "
+                "pieces by only some, give the rest None in a grid or 0 in a metric; or write "
+                "policy.on(0, 1) to hide them."
             )
         if self.limits:
             self.limits.require_size(ports.nu)
@@ -100,7 +106,8 @@ class Local(Policy):
             if given.shape not in ((), self.shape + one):
                 raise ValueError(
                     f"Each piece of policy.{name} has shape {given.shape[len(self.shape) :]}, but "
-                    f"{plant} has {ports}, so it needs shape {one}."
+                    f"{plant} has {ports}, so it needs shape {one}. In full, {name} has shape "
+                    f"{self.shape + one}."
                 )
             params[name] = np.broadcast_to(given, self.shape + one)
         return self._but(_params=params)
