@@ -28,14 +28,19 @@ from robustune.policies import (
     PID,
     RST,
     Cascade,
+    Cells,
     Function,
+    Grid,
     Linear,
+    Nearest,
     Network,
+    Radial,
     Schedule,
     Sequence,
     Stack,
     StateSpace,
     Sum,
+    Timed,
     TransferFunction,
 )
 
@@ -97,6 +102,7 @@ def wandering(t, y, r, p):
 
 
 LIMITED = PID(2, 6, 0.02, tf=0.1, b=0.7, c=0.5, limits=(-0.8, 1.2))
+EVEN, UNEVEN = np.linspace(-1, 1, 9), [-2, -0.5, 0, 0.2, 1]
 POLICIES = {
     "gain": (Linear([[1, 0, 0.3], [-0.2, 0.5, 1]], u0=[0.1, 0], y0=0.2), 3, 2),
     "large gain": (Linear(normal(20, 30) / 100), 30, 20),
@@ -114,6 +120,11 @@ POLICIES = {
     "stack": (Stack(b=Sum(a=LIMITED.on(1), b=Sequence(normal(STEPS))), a=Linear([[1, 0]])), 2, 2),
     "function": (Function(wandering, {"table": [1, 0.5, 0.2], "curve": np.linspace(0, 1, 300) ** 2}), 3, 2),
     "constant": (Function(lambda t, y, r, p: p, 2), 1, 1),
+    "timed": (Timed(normal(21, 2), normal(21, 2, 3) / 3, y0=normal(21, 3), hold=3, blend=True), 3, 2),
+    "cells": (Cells([EVEN, None, UNEVEN], normal(8, 4), normal(8, 4, 3) / 3, periodic=[0]), 3, 1),
+    "grid": (Grid([EVEN, UNEVEN] * 2, normal(8, 5, 9, 5, 2) / 9, periodic=[0], limits=(-0.1, 1)), 4, 2),
+    "nearest": (Nearest(normal(300, 2), normal(300), [1, 0], metric=[1, 2], periods=[3, None]), 2, 1),
+    "radial": (Radial(normal(30, 2), 0.8, normal(30), normal(30, 2) / 3), 2, 1),
 }  # fmt: skip
 
 

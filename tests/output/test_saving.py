@@ -22,15 +22,20 @@ from robustune.policies import (
     PID,
     RST,
     Cascade,
+    Cells,
     Function,
+    Grid,
     Linear,
+    Nearest,
     Network,
     Policy,
+    Radial,
     Schedule,
     Sequence,
     Stack,
     StateSpace,
     Sum,
+    Timed,
     TransferFunction,
 )
 from robustune.policies.parameters import Parameters
@@ -94,6 +99,15 @@ CASES = {
         (2, 1),
         {'β "x".y': soft, "ahead": forward},
     ),
+    "Timed": (Timed([1, 2, 3], [0.1, 0.2], y0=[3, 4], hold=7, blend=True).fixed("K"), (2, 1), None),
+    "Cells": (Cells([None, [0, 1, 3], [0, 7]], K=0.1, periodic=[2], limits=(-1, 1)), (3, 2), None),
+    "Grid": (
+        Grid([[0, 1, 2], [0, 1, 3]], [[1, 2, 3]] * 3, periodic=[0]).fixed(u=np.eye(2, 3)),
+        (2, 1),
+        None,
+    ),
+    "Nearest": (Nearest(np.eye(3, 2), [1, 2, 3], metric=[1, 2], periods=[None, 7]), (2, 1), None),
+    "Radial": (Radial(np.eye(3, 2), [1, 2], 1, 1, normalised=False).free("widths"), (2, 2), None),
 }
 
 

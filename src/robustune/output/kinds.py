@@ -55,6 +55,14 @@ def _network(params: Any) -> Policy:
     return policies.Network([weights[0].shape[1], *map(len, weights)])
 
 
+def _lines(given: Field) -> list[np.ndarray | None]:
+    return list(map(_optional(Field.numbers), given.items()))
+
+
+def _local(cls: Any, **options: Callable[[Field], Any]) -> Kind:
+    return _by_name(cls, **options, limits=_optional(_limits))
+
+
 KINDS = {
     "Linear": _by_name(policies.Linear),
     "Sequence": _by_name(policies.Sequence),
@@ -67,6 +75,13 @@ KINDS = {
     "TransferFunction": _by_name(policies.TransferFunction, integral=Field.flag),
     "Network": Kind(policies.Network, _network),
     "Function": Kind(policies.Function, lambda params, law: policies.Function(law, params)),
+    "Timed": _local(policies.Timed, y0=Field.numbers, hold=Field.count, blend=Field.flag),
+    "Cells": _local(policies.Cells, edges=_lines, periodic=Field.counts),
+    "Grid": _local(policies.Grid, points=_lines, periodic=Field.counts),
+    "Nearest": _local(
+        policies.Nearest, centres=Field.numbers, metric=Field.numbers, periods=Field.numbers
+    ),
+    "Radial": _local(policies.Radial, normalised=Field.flag, periods=Field.numbers),
     "Schedule": Kind(
         policies.Schedule,
         policies.Schedule,
