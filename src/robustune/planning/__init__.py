@@ -1,1 +1,6 @@
-"""Planning along trajectories: differential dynamic programming and predictive control."""
+"""Inputs planned over time: once by `ddp`, or again on every step by `MPC`."""
+
+from robustune.planning.optimal import ddp
+from robustune.planning.result import Planned
+
+__all__ = ["Planned", "ddp"]

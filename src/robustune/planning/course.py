@@ -1,0 +1,143 @@
+"""One trajectory, open at its input, and the quadratic model of one of its steps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from robustune.compiler import Loops
+from robustune.problem.loop import ClosedLoop
+
+
+class Expansion(NamedTuple):
+    """Of a step in ξ. Its cost includes the penalties, but not what later steps add."""
+
+    following: Array  # the next state
+    F_T: Array  # its derivatives, with a row for each entry of ξ
+    gradient: Array
+    hessian: Array
+
+
+class Pull(NamedTuple):
+    """How the rest of the problem values a step's results."""
+
+    V_z: Array  # the cost's slope in the next state
+    force: Array  # its slope in each watched value
+    stiffness: Array  # and its curvature
+    exact: Any  # 1 to count the curvature of the dynamics (DDP), 0 or None to leave it out (iLQR)
+
+
+@dataclass(frozen=True)
+class Course:
+    """Its state z is one vector, in which a delay line keeps its oldest input first.
+
+    The step's choices c set the input: `steer(k, y, c)`, or c itself if `steer` is None.
+    """
+
+    loops: Loops
+    loop: ClosedLoop
+    weight: Callable[[Array], Any]  # of step k's cost
+    steer: Callable[[Array, Array, Array], Array] | None
+    watch: Callable[[Any], Array]  # the constrained values, of a `Step` or an `End`
+    forward_only: bool  # JAX cannot run a `while_loop` backwards
+
+    @functools.cached_property
+    def _flat_start(self) -> tuple[Array, Callable[[Array], Any]]:
+        return ravel_pytree(self.loop.start())
+
+    def start(self) -> Array:
+        return self._flat_start[0]
+
+    def lifted(self, x: Array) -> Array:
+        return ravel_pytree(self.loop.member.model.lift(x))[0]
+
+    def state(self, z: Array) -> Any:
+        return self._flat_start[1](z)
+
+    def x(self, z: Array) -> Array:
+        return self.loop.x(self.state(z))
+
+    def y(self, k: Array, z: Array) -> Array:
+        return self.loop.y(k, self.state(z))
+
+    def input(self, k: Array, z: Array, c: Array) -> Array:
+        return c if self.steer is None else self.steer(k, self.y(k, z), c)
+
+    def advance(self, k: Array, z: Array, u: Array) -> Array:
+        loop, model = self.loop, self.loop.member.model
+        following = model.step(jnp.int64(0), loop.time(k), self.state(z)[0], u, loop.w(k))
+        return ravel_pytree(model.realigned(following))[0]
+
+    def stage(self, k: Array, z: Array, u: Array) -> tuple[Array, Array, Array]:
+        """The next state, the cost and the watched values."""
+        following = self.advance(k, z, u)
+        args = k, self.state(z), (u, ()), self.state(following)
+        return (
+            following,
+            self.weight(k) * self.loop.outputs(*args),
+            self.watch(self.loop.seen(*args)),
+        )
+
+    def end(self, k: Array, z: Array) -> tuple[Array, Array]:
+        state, idle = self.state(z), (jnp.zeros(self.loop.ports.nu), ())
+        seen = self.loop.seen(k, state, idle, state).end
+        return self.weight(k) * self.loop.finish(k, state), self.watch(seen)
+
+    def open_expansion(self, k: Array, z: Array, u: Array, pull: Pull) -> Expansion:
+        """In ξ = (z, u)."""
+        n = len(z)
+        return self._expand(lambda xi: self.stage(k, xi[:n], xi[n:]), jnp.append(z, u), pull)
+
+    def expansion(self, k: Array, z: Array, c: Array, pull: Pull) -> Expansion:
+        """In ξ = (z, c), factored through u so that the plant is not differentiated by each choice."""
+        n, xi = len(z), jnp.append(z, c)
+        following, F_T, gradient, H = self.open_expansion(k, z, self.input(k, z, c), pull)
+        if self.steer is None:
+            return Expansion(following, F_T, gradient, H)
+        H_u = 0.0 if pull.exact is None else pull.exact * (gradient[n:] + F_T[n:] @ pull.V_z)
+
+        def steered(xi: Array) -> tuple[Array, Array]:
+            u = self.input(k, xi[:n], xi[n:])
+            return jnp.sum(H_u * u), u
+
+        _, (bend, pi_T) = self.derivative(self._gradient(steered), xi)
+
+        def closed(rows: Array) -> Array:
+            """From rows for (z, u) to rows for (z, c)."""
+            direct = jnp.concatenate([rows[:n], jnp.zeros((len(c), *rows.shape[1:]))])
+            return direct + pi_T @ rows[n:]
+
+        return Expansion(following, closed(F_T), closed(gradient), closed(closed(H).T) + bend)
+
+    def end_expansion(self, k: Array, z: Array, pull: Pull) -> Expansion:
+        return self._expand(lambda z: (jnp.zeros_like(z), *self.end(k, z)), z, pull)
+
+    def derivative(self, fn: Callable[[Array], Any], xi: Array) -> tuple[Any, Any]:
+        """`fn(xi)`, and its derivatives with a row for each entry of `xi`."""
+        value, linear = jax.linearize(fn, xi)
+        return value, self.loops.each(linear, np.eye(len(xi)))
+
+    def _gradient(self, fn: Callable[[Array], tuple[Array, Any]]) -> Callable[[Array], Any]:
+        return (jax.jacfwd if self.forward_only else jax.grad)(fn, has_aux=True)
+
+    def _expand(self, stage: Callable[[Array], Any], xi: Array, pull: Pull) -> Expansion:
+        def hamiltonian(xi: Array) -> tuple[Array, Any]:
+            following, cost, watched = results = stage(xi)
+            if pull.exact is not None:
+                cost += (pull.exact * pull.V_z) @ following + (pull.exact * pull.force) @ watched
+            return cost, results
+
+        (_, (following, _, _)), (H, (F_T, l_xi, C_T)) = self.derivative(
+            self._gradient(hamiltonian), xi
+        )
+        if not len(pull.force):
+            return Expansion(following, F_T, l_xi, H)
+        return Expansion(following, F_T, l_xi + C_T @ pull.force, H + C_T * pull.stiffness @ C_T.T)

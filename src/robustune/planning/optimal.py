@@ -1,0 +1,215 @@
+"""`ddp`: the best inputs over time, by differential dynamic programming."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from robustune.describing import inputs
+from robustune.planning.choices import Choices
+from robustune.planning.members import Watch, saturation
+from robustune.planning.result import Planned, on_outputs
+from robustune.planning.solver import STATUS, Stop
+from robustune.planning.trajectories import Outcome, Trajectories
+from robustune.policies import Sequence
+from robustune.policies.policy import Limits
+from robustune.problem import Problem
+from robustune.requirements.constraints import Path
+from robustune.tuning.result import Iteration
+
+_TOO_LARGE = float(Stop.OVERFLOW), float(Stop.UNDEFINED)
+_KINKED = "; the cost or a plant may have a kink there: give a saturation as `limits`, or use tune"
+_UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
+_PROGRAMS: weakref.WeakKeyDictionary[Problem, dict[Any, Trajectories]] = weakref.WeakKeyDictionary()
+
+
+def ddp(
+    problem: Problem,
+    *,
+    method: str = "ddp",
+    limits: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    guess: ArrayLike | None = None,
+    tolerance: float = 1e-12,
+    max_iterations: int = 500,
+) -> Planned:
+    """Minimise the cost over a policy that has its own parameters for each step.
+
+    Args:
+        problem: With a duration, and a `Sequence` or a time-indexed affine policy to begin from.
+        method: "ddp" uses the second derivatives of the dynamics, and "ilqr" leaves them out.
+        limits: `(low, high)` on the input.
+        guess: Nominal states to begin near, with shape `(steps + 1, nx)`, or
+            `(plants, starts, steps + 1, nx)`. They need not obey the dynamics.
+        tolerance: It has converged when a step could gain no more than this share of the cost.
+        max_iterations: The most steps to take.
+    """
+    if not isinstance(problem, Problem):
+        raise TypeError(f"ddp needs a Problem, but got a {type(problem).__name__}.")
+    if method not in ("ddp", "ilqr"):
+        raise ValueError(f"method is {method!r}, but it must be 'ddp' or 'ilqr'.")
+    inputs.require_64_bits()
+    _require_plannable(problem)
+    if not (type(tolerance) is float and 0 < tolerance < 1):  # a short solve feels the full check
+        tolerance = inputs.number(tolerance, "tolerance", positive=True)
+    budget, clips = inputs.count(max_iterations, "max_iterations", 1), Limits.of(limits)
+    for side in clips or ():
+        inputs.vector(side, "limits", problem.plants[0].nu, "input", infinite=True)
+    remembered = 1 << max(budget + 1, 511).bit_length()
+
+    def solved(limits: Limits | None, guess: Any) -> Planned:
+        program = _program(problem, method == "ddp", limits, remembered, guess is not None)
+        guesses = [] if guess is None else _spread(program, guess)
+        found = program.run(tolerance, budget, program.choices.first, *guesses, steps=budget)
+        if found.figures[0] in _TOO_LARGE and found.figures[1] == 1 and guess is None:
+            held = _at_the_starts(program, problem)  # feedback may keep what overflows without it
+            return (
+                _result(problem, program, found, method) if held is None else solved(limits, held)
+            )
+        return _result(problem, program, found, method)
+
+    reach = _saturation(problem, clips)
+    result = solved(reach or clips, guess)
+    return solved(clips, guess) if reach and _gains_past(problem, result, reach, clips) else result
+
+
+def _saturation(problem: Problem, limits: Limits | None) -> Limits | None:
+    """The limits, narrowed to where some plant still responds; None if that changes nothing.
+
+    The best input often lies on a saturation's kink, which the solver can only find as a limit.
+    """
+    if not isinstance(problem.policy, Sequence) or problem.constraints:
+        return None
+    reach = saturation(problem._objective.wiring)
+    if reach is None:
+        return None
+    low, high = reach if limits is None else np.clip(reach, *limits)
+    parameters = problem._parameters
+    bounded = np.isfinite(parameters.low).any() or np.isfinite(parameters.high).any()
+    return None if bounded or parameters.frozen[0] is not None else Limits(low, high)
+
+
+def _gains_past(problem: Problem, result: Planned, reach: Limits, limits: Limits | None) -> bool:
+    """Whether the cost itself rewards commanding more than the plants can give."""
+    u = result.policy.u
+    outward = (u >= reach.high) * 1.0 - (u <= reach.low)
+    beyond = u + 1e-9 * (1 + abs(u)) * outward
+    beyond = beyond if limits is None else np.clip(beyond, *limits)
+    if (beyond == u).all():
+        return False
+    slopes = problem._objective.gradient(beyond.ravel(), problem.steps or 0)[1]
+    return bool((slopes * (beyond - u).ravel() < 0).any())
+
+
+def _program(
+    problem: Problem, exact: bool, limits: Limits | None, remembered: int, guessed: bool
+) -> Trajectories:
+    known = _PROGRAMS.setdefault(problem, {})
+    key = exact, limits and tuple(side.tobytes() for side in limits), remembered, guessed
+    if key in known:
+        return known[key]
+    objective, steps = problem._objective, problem.steps or 0
+    wiring = objective.wiring
+    choices = Choices(wiring, steps, objective.weights.size == 1, limits)
+    if any(batch._sees_params() for batch in wiring.batches):
+        raise ValueError(
+            "The cost reads the policy's parameters, which links all steps at once, so ddp cannot "
+            "take them one at a time. Weigh s.u instead, or use tune."
+        )
+    given = problem.constraints
+    hard = {f"constraints[{i}]": rule for i, rule in enumerate(given) if rule.penalty is None}
+    if limits and not choices.is_direct:
+        hard["limits"] = Path(lambda s: s.u, low=limits.low, high=limits.high)
+    watch = Watch(wiring, hard)
+    scenarios = problem.scenarios or range(objective.cases.total)
+    ranges = watch.ranges(problem.plants, scenarios, steps, from_start=True)
+    known[key] = Trajectories(objective, choices, watch, ranges, exact, guessed, remembered)
+    return known[key]
+
+
+def _require_plannable(problem: Problem) -> None:
+    if problem.requirements:
+        raise ValueError(
+            "ddp cannot meet `requirements`. Write them as constraints.Path or Terminal, or use tune."
+        )
+    if problem.combine != "sum":
+        raise ValueError(
+            f"ddp minimises the sum over plants, but the problem has combine={problem.combine!r}. "
+            "Use tune."
+        )
+    if not problem.has_cost:
+        raise ValueError("ddp needs a cost to minimise. Give the problem one, such as the effort.")
+    if problem.steps is None:
+        raise ValueError("ddp plans over a finite time. Give the problem a `duration`.")
+
+
+def _spread(program: Trajectories, guess: Any) -> list[np.ndarray]:
+    """For each batch, shape (steps + 1, trajectories, nx)."""
+    given, wiring = inputs.array(guess, "guess"), program.wiring
+    given = given[:, None] if given.ndim == 1 else given
+    guesses = []
+    for batch in wiring.batches:
+        one = program.steps + 1, batch.example.model.core.start_size
+        whole = len(wiring.names), program.copies, *one
+        if given.shape not in (one, whole):
+            raise ValueError(
+                f"guess has shape {given.shape}, but it needs a nominal state for each of the "
+                f"{program.steps} steps and one for the end: shape {one}, or {whole} with one for "
+                f"each plant and start.{' Try its transpose.' * (given.shape == one[::-1])}"
+            )
+        own = np.broadcast_to(given, whole)[batch.places]
+        guesses.append(own.reshape(-1, *one).swapaxes(0, 1))
+    return guesses
+
+
+def _at_the_starts(program: Trajectories, problem: Problem) -> np.ndarray | None:
+    """The guess that each trajectory stays where it begins, if the plants' starts are alike."""
+    x0 = problem._objective.cases.x0
+    if not x0.size:
+        return None
+    return np.tile(x0[:, None], (len(problem.plants), 1, program.steps + 1, 1))
+
+
+def _result(problem: Problem, program: Trajectories, found: Outcome, method: str) -> Planned:
+    wiring, costs = program.wiring, found.figures[2:]
+    stop = Stop(int(found.figures[0]))
+    history = found.history[1 + program.guessed : int(found.figures[1])].tolist()
+    if not program.lone:
+        costs = costs.reshape(-1, program.copies).sum(axis=1)[program.order]
+    cost, status = math.fsum(costs.tolist()), STATUS[stop]
+    judged: dict[str, Any] = {}
+    if program.ranges:
+        missed = program.watch.missed(program.ranges, found.watched, found.scale)
+        each = program.watch.by_constraint(found.multipliers)
+        given = tuple(each.get(f"constraints[{i}]") for i in range(len(problem.constraints)))
+        judged = {"met": not missed and math.isfinite(cost), "multipliers": given}
+        status += f"; {missed}" * bool(missed and math.isfinite(cost))
+    if stop is not Stop.MINIMUM:
+        status += _KINKED * (stop is Stop.STALLED and not all(b.is_smooth for b in wiring.batches))
+        status += _UNBOUNDED * (cost < 0)
+    sound = stop not in (Stop.OVERFLOW, Stop.UNDEFINED)
+    gains, K, errors = found.gains if sound else None, None, None
+    if program.choices.takes_gains and gains is not None:
+        _, ny, nu = wiring.ports
+        y, r = np.hsplit(found.records[0][:-1, 0, -2 * ny - nu : -nu], 2)
+        K, errors = on_outputs(gains, found.observation), y - r
+    return Planned(
+        policy=program.choices.policy_with(found.v, K, errors),
+        cost=cost,
+        converged=stop is Stop.MINIMUM,
+        stable=None,
+        status=status,
+        history=tuple([Iteration(value, program.steps) for value in history]),
+        method=method,
+        plant_costs=costs,
+        plant_stable=None,
+        plant_growth=None,
+        gains=gains,
+        _records=[(b.places, rows) for b, rows in zip(wiring.batches, found.records, strict=True)],
+        _observation=found.observation,
+        _ports=wiring.ports,
+        **judged,
+    )

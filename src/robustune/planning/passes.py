@@ -1,0 +1,115 @@
+"""The two passes of differential dynamic programming."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from robustune.planning import box
+from robustune.planning.course import Pull
+from robustune.planning.ensemble import Ensemble, Quadratic, diagonal_of, over_steps
+
+
+class Plan(NamedTuple):
+    S: Array  # the state before each step
+    last: Array  # and after them all
+    v: Array
+    costs: Array  # of each trajectory
+    watched: Array  # a row for each step, and one for the end
+
+
+class Change(NamedTuple):
+    """To a plan: δv = size · v + K δS on each step, from a start whose parameters move by size · p."""
+
+    v: Array
+    K: Array
+    p: Array
+    gain: Array  # what the model expects the whole change to save
+    noise: Array  # what rounding the states does to the cost
+    convex: Array  # if not, the rest means nothing
+
+
+class Model(NamedTuple):
+    """Which quadratic model of the cost to minimise."""
+
+    exact: Any  # as in `Pull`
+    damping: Array  # a share of each state's and choice's own curvature, to add to it
+    floor: Array  # stands in for that curvature where there is none
+    tether: Any = None  # curvature to add for each state, about a plan that may have gaps
+
+
+def forward(
+    ensemble: Ensemble, bounds: Any, start: Array, plan: Plan, change: Change, size: Array
+) -> Plan:
+    """Roll the changed plan out through the real dynamics, with its feedback."""
+
+    def step(k: Array, carry: tuple[Array, Array], row: Any) -> Any:
+        (S, costs), (planned, v, shift, K, limits) = carry, row
+        v = (v + size * shift) + K @ (S - planned)
+        v = v if limits is None else jnp.clip(v, *limits)
+        following, cost, watched = ensemble.step(k, S, v)
+        return (following, costs + cost), (S, v, watched)
+
+    start = jnp.append(start, plan.last[ensemble.states :] + size * change.p)
+    rows = plan.S, plan.v, change.v, change.K, bounds
+    (last, costs), (S, v, watched) = over_steps(step, (start, jnp.zeros_like(plan.costs)), rows)
+    cost, at_end = ensemble.end(last)
+    costs = jnp.where(jnp.isfinite(last).all(), costs + cost, jnp.inf)
+    return Plan(S, last, v, costs, jnp.concatenate([watched, at_end[None]]))
+
+
+def backward(
+    ensemble: Ensemble, bounds: Any, plan: Plan, force: Array, stiffness: Array, model: Model
+) -> Change:
+    """Minimise the model by dynamic programming. States and choices are damped together."""
+    n = len(plan.last)
+
+    def step(k: Array, carry: Any, row: Any) -> Any:
+        (V, expected, gain, noise, convex), (S, v, force, stiffness, limits) = carry, row
+        pull = Pull(V.gradient, force, stiffness, model.exact)
+        expected = None if model.tether is None else expected
+        (q, Q), own = ensemble.local(k, S, v, V, pull, expected)
+        on_S = model.damping * abs(own.hessian[:n]) + (
+            0.0 if model.tether is None else model.tether
+        )
+        on_v = model.damping * (abs(own.hessian[n:]) + model.floor)
+        on_v += model.damping * abs(diagonal_of(Q[n:, n:]))
+        room = None if limits is None else (limits[0] - v, limits[1] - v)
+        Q_vv, Q_Sv = _symmetric(Q[n:, n:]) + _diag(on_v), Q[:n, n:]
+        shift, K, definite = box.minimum(Q_vv, q[n:], Q_Sv.T, room)
+        V = Quadratic(q[:n] + Q_Sv @ shift, _symmetric(Q[:n, :n] + _diag(on_S) + Q_Sv @ K))
+        gain -= 0.5 * shift @ (q[n:] if limits is None else 2 * q[n:] + Q_vv @ shift)
+        noise += _noise(own.gradient[:n], own.hessian[:n], S)
+        return (V, S, gain, noise, convex & definite), (shift, K)
+
+    V = ensemble.end_value(plan.last, force[-1], stiffness[-1], model.exact)
+    noise = _noise(V.gradient, diagonal_of(V.hessian), plan.last)
+    on_S = model.damping * abs(diagonal_of(V.hessian))
+    V = V._replace(hessian=V.hessian + _diag(on_S if model.tether is None else on_S + model.tether))
+    last = V, plan.last, jnp.float64(0), noise, jnp.bool_(True)
+    rows = plan.S, plan.v, force[:-1], stiffness[:-1], bounds
+    (V, _, gain, noise, convex), (shifts, K) = over_steps(step, last, rows, reverse=True)
+    p, tuned = jnp.zeros(0), slice(ensemble.states, None)
+    if ensemble.parameters:
+        V_p, V_pp = V.gradient[tuned], V.hessian[tuned, tuned]
+        on_p = jnp.maximum(model.damping, 1e-9) * (abs(diagonal_of(V_pp)) + model.floor)
+        p, _, definite = box.minimum(V_pp + _diag(on_p), V_p, V_pp[:, :0], None)
+        gain, convex = gain - 0.5 * V_p @ p, convex & definite
+    return Change(shifts, K, p, gain, noise, convex & (gain >= -noise) & jnp.isfinite(gain + noise))
+
+
+def _noise(slopes: Array, curvatures: Array, S: Array) -> Array:
+    error = 2.0**-48 * abs(S)
+    return (abs(slopes) + abs(curvatures) * error) @ error
+
+
+def _symmetric(M: Array) -> Array:
+    """From the upper triangle alone, so that a small matrix's lower one is never worked out."""
+    return jnp.where(np.tri(len(M), dtype=bool), M.T, M)
+
+
+def _diag(values: Array) -> Array:
+    return jnp.where(np.eye(len(values), dtype=bool), values, 0.0)

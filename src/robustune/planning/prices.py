@@ -1,0 +1,74 @@
+"""Constraints by the augmented Lagrangian: a price on each watched value at each step."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+FEASIBLE = 1e-8  # the error allowed in a constraint, as a share of its scale
+_STIFFEST = 1e10  # times the first stiffness
+
+
+class Ranges(NamedTuple):
+    """Each has a row for each step and one for the end, and a column for each watched value."""
+
+    low: Any
+    high: Any
+
+    @property
+    def sizes(self) -> Array:
+        """Of each column's limits, or 0."""
+        sides = jnp.stack(self)
+        return jnp.where(jnp.isfinite(sides), abs(sides), 0.0).max((0, 1))
+
+
+class Prices(NamedTuple):
+    multipliers: Array  # λ, shaped as the ranges are
+    stiffness: Array  # ρ, for each column
+    scale: Array  # that each column's error is a share of: the size of its limits, or else 1
+    hardening: Array  # how much ρ has grown
+    last_error: Array  # when λ last changed
+
+    @staticmethod
+    def of(multipliers: Array) -> Prices:
+        ones = jnp.ones(multipliers.shape[1])
+        return Prices(multipliers, ones, ones, jnp.float64(1), jnp.float64(jnp.inf))
+
+    def scaled(self, ranges: Ranges, watched: Array, cost: Array) -> Prices:
+        """Missing a limit by the value's own size, on one step, costs a twentieth of the plan."""
+        size = jnp.maximum(ranges.sizes, abs(watched).max(0))
+        size = jnp.where(size > 1e-9, size, 1.0)
+        stiffness = 0.1 * jnp.where(abs(cost) > 1e-20, abs(cost), 1.0) / size**2
+        scale = jnp.where(ranges.sizes > 0, ranges.sizes, 1.0)
+        return self._replace(stiffness=stiffness, scale=scale)
+
+    def force(self, ranges: Ranges, watched: Array) -> Array:
+        """The penalty's slope, which is also the next estimate of λ."""
+        shifted = watched + self.multipliers / self.stiffness
+        return self.stiffness * (shifted - jnp.clip(shifted, *ranges))
+
+    def curvature(self, ranges: Ranges, watched: Array) -> Array:
+        pressed = (self.force(ranges, watched) != 0) | (ranges.low == ranges.high)
+        return jnp.where(pressed, self.stiffness, 0.0)
+
+    def penalty(self, ranges: Ranges, watched: Array) -> Array:
+        return 0.5 * jnp.sum(self.force(ranges, watched) ** 2 / self.stiffness)
+
+    def errors(self, ranges: Ranges, watched: Array) -> Array:
+        """How far each value is past its limit or, if it has a price, short of it."""
+        return (self.force(ranges, watched) - self.multipliers) / self.stiffness
+
+    def error(self, ranges: Ranges, watched: Array) -> Array:
+        return jnp.max(abs(self.errors(ranges, watched)) / self.scale)
+
+    def updated(self, ranges: Ranges, watched: Array) -> Prices:
+        error = self.error(ranges, watched)
+        growth = jnp.where(error > 0.1 * self.last_error, 10.0, 1.0)
+        force = self.force(ranges, watched)
+        return Prices(force, growth * self.stiffness, self.scale, growth * self.hardening, error)
+
+    @property
+    def is_hopeless(self) -> Array:
+        return self.hardening > _STIFFEST

@@ -1,0 +1,201 @@
+"""A problem as one compiled program, from a first plan to the best one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from robustune.compiler import Loops
+from robustune.planning import members
+from robustune.planning.choices import Choices
+from robustune.planning.course import Course
+from robustune.planning.ensemble import Ensemble, Group, each_step, joined
+from robustune.planning.members import Leaves, Watch
+from robustune.planning.passes import Plan
+from robustune.planning.prices import Prices
+from robustune.planning.solver import Solver
+from robustune.policies.blocks import taken
+from robustune.problem.batch import Batch
+from robustune.problem.loop import ClosedLoop
+from robustune.problem.objective import Objective
+
+
+class Setting(NamedTuple):
+    """What the program reads and no call changes."""
+
+    leaves: list[Leaves]
+    cases: list[Any]  # for each batch, its trajectories' scenarios and weights
+    table: Any
+    fades: Any
+    bounds: Any
+    ranges: Any
+
+
+class Outcome(NamedTuple):
+    figures: Any  # why it stopped, the rounds taken, and each trajectory's cost
+    history: Any
+    v: Any
+    records: list[Any]
+    gains: Any = None
+    observation: Any = None
+    watched: Any = None
+    scale: Any = None
+    multipliers: Any = None
+
+
+class Trajectories:
+    """Call `run(tolerance, budget, v)`, with each trajectory's nominal states too if `guessed`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        choices: Choices,
+        watch: Watch,
+        ranges: Any,
+        exact: bool,
+        guessed: bool,
+        remembered: int,
+    ) -> None:
+        self.wiring, self.choices, self.watch, self.ranges = (
+            objective.wiring,
+            choices,
+            watch,
+            ranges,
+        )
+        self.exact, self.remembered, self.steps = exact, remembered, choices.steps
+        batches, cases = self.wiring.batches, objective.cases
+        self.copies, self.sizes = cases.total, [batch.first.model.state_count for batch in batches]
+        self.guessed = guessed
+        self.lone = objective.weights.size == 1
+        self.order = members.plant_order(self.wiring).argsort()
+        states = cases.total * sum(
+            len(b.places) * n for b, n in zip(batches, self.sizes, strict=True)
+        )
+        members.require_room(states, len(choices.columns), self.steps, "Use tune, or fewer starts.")
+        cases = cases if cases.x0.size else cases._replace(x0=None)
+        setting = Setting(
+            [Leaves.of(batch, self.copies) for batch in batches],
+            [
+                (
+                    cases.taken(np.tile(np.arange(self.copies), len(batch.places))),
+                    objective.weights[batch.places].ravel(),
+                )
+                for batch in batches
+            ],
+            None if choices.is_direct else choices.table,
+            objective.discount ** np.arange(self.steps + 1) if self.wiring.discounted else None,
+            choices.bounds,
+            ranges,
+        )
+        guesses = [
+            np.zeros((self.steps + 1, len(b.places) * self.copies, b.example.model.core.start_size))
+            for b in batches
+            if guessed
+        ]
+        args = 0.0, 0, choices.first, guesses, setting
+        self.run = members.bound(self._program, args, self.wiring._executors)
+
+    def _course(
+        self, loops: Loops, setting: Setting, batch: Batch, leaves: Leaves, row: Any
+    ) -> Course:
+        own, (case, weight) = row
+        wiring, fades = self.wiring, setting.fades
+        member = batch.member(leaves.shared, own)
+        loop = ClosedLoop(member, wiring.law, wiring.ports, wiring.parameters.policy.params, case)
+        return Course(
+            loops,
+            loop,
+            lambda k: weight if fades is None else weight * taken(fades, k),
+            self.choices.steer(setting.table, loop.r),
+            self.watch.on(batch),
+            "while" in batch.primitives,
+        )
+
+    def _program(
+        self,
+        loops: Loops,
+        tolerance: Array,
+        budget: Array,
+        v: Array,
+        guesses: Any,
+        setting: Setting,
+    ) -> Outcome:
+        parts = zip(self.wiring.batches, setting.leaves, setting.cases, self.sizes, strict=True)
+        groups = [
+            Group(
+                functools.partial(self._course, loops, setting, batch, leaves),
+                (leaves.own, cases),
+                len(batch.places) * self.copies,
+                size,
+            )
+            for batch, leaves, cases, size in parts
+        ]
+        ensemble = Ensemble(loops, groups, self.steps)
+        start, count = ensemble.start(), sum(group.members for group in groups)
+        watched = jnp.zeros((self.steps + 1, count * sum(self.watch.sizes)))
+        plan = Plan(jnp.zeros((self.steps, len(start))), start, v, jnp.zeros(count), watched)
+        tether = None
+        if guesses:
+            plan, tether = _guessed(ensemble, plan, guesses)
+        solver = Solver(
+            ensemble, start, setting.bounds, setting.ranges, self.exact, tolerance, budget, tether
+        )
+        prices = setting.ranges and Prices.of(watched)
+        found = solver.solve(plan, jnp.zeros((*v.shape, len(start))), prices, self.remembered)
+        plan = found.plan
+        costs = jnp.where(found.merit < jnp.inf, plan.costs, jnp.inf)
+        figures = jnp.concatenate([jnp.stack([found.stop, found.rounds]).astype(float), costs])
+        outcome = Outcome(figures, found.history, plan.v, _records(ensemble, plan))
+        if found.prices:
+            force = found.prices.force(setting.ranges, plan.watched)
+            outcome = outcome._replace(
+                watched=plan.watched, scale=found.prices.scale, multipliers=force
+            )
+        if self.lone:
+            gains, C = _gains(ensemble, plan, found.change.K)
+            outcome = outcome._replace(gains=gains, observation=C)
+        return outcome
+
+
+def _guessed(ensemble: Ensemble, plan: Plan, guesses: list[Array]) -> tuple[Plan, Array]:
+    """The plan through these nominal states, and how hard the first rollout is drawn to it."""
+
+    def at(k: Array, v: Array, xs: list[Array]) -> tuple[Array, Array, Array]:
+        S = joined(ensemble.each(lambda course, x: course.lifted(x), xs))
+        return S, *ensemble.step(k, S, v)[1:]
+
+    v = jnp.concatenate([plan.v, plan.v[-1:]])
+    S, costs, watched = each_step(at, v, guesses)
+    cost = costs[:-1].sum(0) + ensemble.end(S[-1])[0]
+    spread = S.max(0) - S.min(0)
+    tether = jnp.where(spread > 0, 10 * abs(cost.sum()) / len(v) / spread**2, 0.0)
+    return Plan(S[:-1], S[-1], plan.v, cost, watched), tether
+
+
+def _records(ensemble: Ensemble, plan: Plan) -> list[Array]:
+    def at(k: Array, S: Array, v: Array) -> list[Array]:
+        def seen(course: Course, z: Array) -> Array:
+            signals = course.x(z), course.y(k, z), course.loop.r(k), course.input(k, z, v)
+            return jnp.concatenate(signals)
+
+        return ensemble.each(seen, ensemble.split(S))
+
+    S, v = jnp.concatenate([plan.S, plan.last[None]]), jnp.concatenate([plan.v, plan.v[-1:]])
+    return each_step(at, S, v)
+
+
+def _gains(ensemble: Ensemble, plan: Plan, K: Array) -> tuple[Array, Array]:
+    """For one trajectory: -du/dz under the solver's feedback, and dy/dz."""
+
+    def at(k: Array, S: Array, v: Array, K: Array) -> Any:
+        def slopes(course: Course) -> Any:
+            return jax.jacfwd(lambda z: (-course.input(k, z, v + K @ (z - S)), course.y(k, z)))(S)
+
+        return jax.tree.map(lambda rows: rows[0], ensemble.each(slopes)[0])
+
+    return each_step(at, plan.S, plan.v, K)
