@@ -171,7 +171,7 @@ class Batch:
             )
 
         backend = self.executors[0]
-        key = program, len(leading), single, backend
+        key = program, len(leading), summed, single, backend
         if key not in self._programs:
             self._programs[key] = compiler.compile(
                 run, axes, summed=summed, backend=backend, with_loops=True
