@@ -1,0 +1,1 @@
+"""What plots show, as arrays, and the one module that draws them with Matplotlib."""
