@@ -5,7 +5,8 @@ import jax
 from robustune import analysis, costs, linear, policies, requirements
 from robustune.analysis import margins, simulate, stability, validate
 from robustune.linear import lqr
-from robustune.output import export_c, load, save
+from robustune.output import export_c, load, plots, save
+from robustune.output.page import write_report
 from robustune.plants import Plant, families
 from robustune.problem import Noise, Problem, Scenario
 from robustune.requirements import constraints
@@ -25,6 +26,7 @@ __all__ = [
     "load",
     "lqr",
     "margins",
+    "plots",
     "policies",
     "requirements",
     "save",
@@ -32,6 +34,7 @@ __all__ = [
     "stability",
     "tune",
     "validate",
+    "write_report",
 ]
 
 # On import, or a user's own jnp.array constants would be rounded before they reach us.
