@@ -71,12 +71,23 @@ def test_the_saturated_pid_optimum():
     radius = abs(control.feedback(flexible, control.ss(C)).poles()).max()
     assert result.converged and not result.stable and radius > 1  # ten seconds hide a slow growth
     assert_allclose(result.plant_growth[2], radius)
-    assert_allclose(result.cost, 2.781005909, rtol=1e-9)
-    assert_allclose(
-        [result.policy.kp, result.policy.ki, result.policy.kd],
-        [4.24013, 0.84867, 0.99355],
-        rtol=1e-5,
-    )
+
+    def cost(kp, ki, kd):
+        total = 0
+        for G, delay in ((1 / (s + 1) ** 2, 0), (1 / (s + 1) ** 2, 10), (flexible, 0)):
+            G = G if G.dt else control.ss(G).sample(0.02)
+            x, line, integral, before = np.zeros(len(G.A)), [0] * delay, 0, 0
+            for _ in range(500):
+                e = 1 - G.C[0] @ x
+                line.append(np.clip(kp * e + ki * integral + kd * (e - before) / 0.02, -2, 2))
+                total += 0.02 * (e**2 + 0.01 * line[-1] ** 2)
+                x, integral, before = G.A @ x + G.B[:, 0] * line.pop(0), integral + 0.02 * e, e
+        return total
+
+    gains, known = [found.kp, found.ki, found.kd], [4.24013, 0.84867, 0.99355]
+    assert_allclose([cost(*gains), cost(*known)], [result.cost, 2.781005909], rtol=1e-8)
+    assert 2.781005909 - 1e-7 < result.cost <= 2.781005909  # the floor of the valley is a kink
+    assert_allclose(gains, known, rtol=1e-3)
 
 
 def test_stability_is_judged_where_each_scenario_leads():
@@ -169,3 +180,15 @@ def test_effort_while_holding_a_reference_has_no_finite_total():
     )
     with pytest.raises(ValueError, match=r"duration.*discount.*u_goal"):
         problem.evaluate()
+
+
+@pytest.mark.parametrize("duration", [None, 30])
+def test_lqr_holds_the_equilibrium_of_a_scenario(duration):
+    def pendulum(t, x, u, params):
+        return jnp.array([x[1], -10 * jnp.sin(x[0]) + u[0] + u[1]])
+
+    plant = rt.Plant(pendulum, dt=0, nx=2, nu=1, nw=1).sampled(0.05)
+    scenario = rt.Scenario(reference=[0.5, 0], disturbance=2)
+    found = rt.lqr(plant, rt.costs.Quadratic(1, 1), scenario=scenario, duration=duration)
+    run = rt.simulate(plant, found.policy, scenario=scenario, duration=25)
+    assert_allclose([*run.x[-1], *run.u[-1]], [0.5, 0, 10 * np.sin(0.5) - 2], atol=1e-4)

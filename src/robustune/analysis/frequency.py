@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from robustune.algebra.loops import LinearLoop
 from robustune.algebra.margins import Margins, margins_of
 from robustune.algebra.systems import System
-from robustune.analysis.stability import held_signals, resting_loop
+from robustune.analysis.stability import resting_loop
 from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.policies import Policy
@@ -73,7 +73,7 @@ def linear_loop(
     wiring = Wiring({"plant": plant}, policy, None, "auto")
     params, (dt, ny, nu) = wiring.parameters.policy.params, wiring.ports
     if plant.is_linear and wiring.law.gain is not None:
-        held_signals(wiring, scenario)
+        wiring.held(scenario)
         m, K = plant.model.matrices(), System.controller(-wiring.law.gain(params), ny)
         return LinearLoop(System(m.A, m.B, m.C, np.zeros((ny, nu))), K, dt, delay)
     wiring, held, rest = resting_loop(plant, policy, at, scenario, "auto")

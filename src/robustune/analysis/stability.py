@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem.equilibria import Equilibria, equilibria
-from robustune.problem.scenario import Cases, Scenario, nominal_state, starts_of
+from robustune.problem.scenario import Cases, Scenario, nominal_state
 from robustune.problem.wiring import Wiring
 
 
@@ -62,7 +62,7 @@ def resting_loop(
             "nothing about the loop's stability. Use simulate instead."
         )
     [batch] = wiring.batches
-    held = held_signals(wiring, scenario)
+    held = wiring.held(scenario)
     rest = equilibria(batch, wiring.parameters.theta, held, near, aimed=at is None)
     if not rest.found[0]:
         raise ValueError(
@@ -75,17 +75,3 @@ def resting_loop(
             "Look for a root or a norm of zero in the plant or the policy."
         )
     return wiring, held, rest
-
-
-def held_signals(wiring: Wiring, scenario: Scenario | None) -> Cases:
-    scenario = Scenario() if scenario is None else scenario
-    starts_of({"scenario": scenario})
-    last = {}
-    for field, size in (("reference", wiring.ports.ny), ("disturbance", wiring.models[0].core.nw)):
-        signal = getattr(scenario, field)
-        if callable(signal):
-            raise ValueError(
-                f"scenario.{field} is a function, so it has no last value. Give that value."
-            )
-        last[field] = signal if signal is None or signal.size <= size or not size else signal[-1]
-    return wiring.cases({"scenario": Scenario(**last)}, None, None)

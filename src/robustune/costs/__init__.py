@@ -1,6 +1,7 @@
 """What is to be made small."""
 
 from robustune.costs.cost import Cost, Function, Step
+from robustune.costs.following import ModelFollowing
 from robustune.costs.quadratic import Quadratic, Tracking
 
-__all__ = ["Cost", "Function", "Quadratic", "Step", "Tracking"]
+__all__ = ["Cost", "Function", "ModelFollowing", "Quadratic", "Step", "Tracking"]

@@ -41,7 +41,10 @@ def linearize(plant: Plant, *, at: ArrayLike | None = None, u: ArrayLike | None 
 
 
 def resting(loop: OpenLoop, at: Any, u: Any, hold_state: bool) -> Equilibrium:
-    """By Newton's method, on the state and input together, with one of them held."""
+    """By Newton's method, on the state and input together, with one of them held.
+
+    If the loop has a reference, the output is held there in place of the state.
+    """
     if loop.time_varying:
         raise ValueError(
             "The plant depends on time, so it has no equilibrium. Use lqr with `along`."
@@ -52,15 +55,16 @@ def resting(loop: OpenLoop, at: Any, u: Any, hold_state: bool) -> Equilibrium:
     n, wanted = len(z0), loop.at(z0, u0)[3]
 
     def equations(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        m, following, _, x = loop.at(point[:n], point[n:])
+        m, following, y, x = loop.at(point[:n], point[n:])
+        seen, miss = (m.nominal, x - wanted) if loop.r is None else (m.C, y - loop.r)
         slope = np.hstack([m.A - np.eye(n) * bool(loop.ports.dt), m.B])
         held = (
-            np.hstack([m.nominal, np.zeros((len(x), len(u0)))])
+            np.hstack([seen, np.zeros((len(seen), len(u0)))])
             if hold_state
             else np.eye(len(u0), len(point), n)
         )
         change = following - point[:n] if loop.ports.dt else following
-        return np.concatenate([change, x - wanted if hold_state else point[n:] - u0]), np.vstack(
+        return np.concatenate([change, miss if hold_state else point[n:] - u0]), np.vstack(
             [slope, held]
         )
 
@@ -78,7 +82,7 @@ def resting(loop: OpenLoop, at: Any, u: Any, hold_state: bool) -> Equilibrium:
         point = better
     if hold_state:
         raise ValueError(
-            f"No input near {u0} holds the plant at {x0}: it is not an equilibrium, or needs an input "
+            f"No input near {u0} holds the plant at {x0 if loop.r is None else f'y = {loop.r}'}: it is not an equilibrium, or needs an input "
             "past its limits. linear.equilibrium(plant, at=..., u=...) finds where a given input rests."
         )
     raise ValueError(

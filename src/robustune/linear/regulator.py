@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from robustune.policies import Linear
 from robustune.policies.policy import Ports, shown
 from robustune.problem.noise import Noise
 from robustune.problem.open_loop import OpenLoop
+from robustune.problem.scenario import Scenario
 
 _TIMES = 201  # at which a continuous finite horizon is reported
 
@@ -83,6 +84,7 @@ def lqr(
     terminal: Any = None,
     noise: Noise | None = None,
     at: ArrayLike | None = None,
+    scenario: Scenario | None = None,
     along: Any = None,
 ) -> Regulator:
     """The optimal state feedback for a quadratic cost on deviations from an operating point.
@@ -93,13 +95,19 @@ def lqr(
         noise: Process noise, which adds to the cost but does not change the gain.
         at: The nominal state to hold; by default the cost's `goal`, or zero. The input that holds it
             is solved for, beginning from the cost's `u_goal`.
+        scenario: Hold the output at its last reference, under its last disturbance. The policy is
+            then for running in that scenario.
         along: A trajectory to follow instead: what `simulate` returns, or a pair `(x, u)`.
     """
-    loop, noise = OpenLoop(plant), noise or Noise()
+    loop, noise = OpenLoop(plant, scenario), noise or Noise()
     weighted = Weighted.of(loop, cost)
     if noise.measurement is not None:
         raise ValueError(
             "lqr measures the state exactly. For measurement noise, use linear.lqg or tune."
+        )
+    if scenario is not None and (along is not None or loop.time_varying):
+        raise ValueError(
+            "A scenario sets an equilibrium, so it cannot go with `along` or a plant that depends on time."
         )
     follows = along is not None
     if along is None and loop.time_varying and duration is not None and plant.dt:
@@ -115,6 +123,7 @@ def lqr(
         m, z0, u0, y0 = _trajectory(loop, along, duration)
         return _discrete(loop, weighted, terminal, noise, m, (z0, u0, y0))
     rest = resting(loop, _first(at, weighted.goal), weighted.u_goal, hold_state=True)
+    rest = replace(rest, y=rest.y - _first(loop.r, 0))  # the policy adds the reference back
     m = loop.at(rest.z, rest.u)[0]
     _require_aimed_at(weighted.goal, rest.x, "cost.goal")
     _require_aimed_at(weighted.u_goal, rest.u, "cost.u_goal")

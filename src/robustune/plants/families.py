@@ -89,7 +89,8 @@ def _family(source: Source, names: list[str], points: Iterable[Iterable[Any]]) -
 
 
 def _varied(plant: Plant, values: dict[str, float]) -> Plant:
-    params = plant.params
+    params: Any = plant.params
+    replaced: Callable[[], Any]
     if isinstance(params, Mapping):
         known, replaced = dict(params), lambda: {**params, **values}
     elif hasattr(params, "_asdict"):

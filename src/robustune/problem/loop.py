@@ -17,7 +17,6 @@ from robustune.describing.leaves import pytree, static
 from robustune.plants.models import Model
 from robustune.policies.policy import Law, Ports
 from robustune.problem.scenario import Cases
-from robustune.requirements.constraints import outside
 
 
 @pytree
@@ -45,7 +44,7 @@ class Member:
 
 
 class Prices(NamedTuple):
-    """Adds ½ stiffness (v - v clipped to (low, high))² to the cost, for each probe's value v.
+    """Adds ½ stiffness excess² to the cost, for each probe's value.
 
     The limits have a row for each step, and one more for the last state. The run's weight and
     discount are here, since they apply to the cost alone.
@@ -54,13 +53,26 @@ class Prices(NamedTuple):
     weight: Any
     log_discount: Any
     stiffness: Any
+    width: Any
     low: Any
     high: Any
 
     def added(self, cost: Array, k: Array, values: Array) -> Array:
         low, high = (_at(side, k, 0) for side in (self.low, self.high))
         fading = 1.0 if self.log_discount is None else jnp.exp(k * self.log_discount)
-        return self.weight * fading * cost + 0.5 * self.stiffness @ outside(values, low, high) ** 2
+        return (
+            self.weight * fading * cost
+            + 0.5 * self.stiffness @ excess(values, low, high, self.width) ** 2
+        )
+
+
+def excess(v: Any, low: Any, high: Any, width: Any, xp: Any = jnp) -> Any:
+    """v less the nearest value within the limits, with each corner rounded over ±width."""
+
+    def ramp(x: Any) -> Any:
+        return xp.where(x > width, x, xp.where(x > -width, x + width, 0.0) ** 2 / (4 * width))
+
+    return ramp(v - high) - ramp(low - v)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from robustune.plants import Plant
 from robustune.plants.models import Matrices
 from robustune.policies.policy import Law, Policy, Ports
+from robustune.problem.scenario import Scenario
 from robustune.problem.wiring import Wiring
 
 
@@ -22,11 +23,16 @@ class _Idle(Policy):
 
 
 class OpenLoop:
-    def __init__(self, plant: Plant) -> None:
+    """`r` is the scenario's last reference, if it has one, and `w` its last disturbance."""
+
+    def __init__(self, plant: Plant, scenario: Scenario | None = None) -> None:
         wiring = Wiring({"plant": plant}, _Idle(()), None, "auto")
         self.plant, self.ports, self.time_varying = plant, wiring.ports, bool(wiring.time_varying)
         [batch] = wiring.batches
         self.core, self._model = batch.example.model.core, batch.first.model
+        held, given = wiring.held(scenario), scenario is not None and scenario.reference is not None
+        self.r = (np.zeros(self.ports.ny) if held.r is None else held.r[0, 0]) if given else None
+        self.w = np.zeros(self.core.nw) if held.w is None else held.w[0, 0]
         self._jacobian = jax.jacrev if "custom_vjp_call" in batch.primitives else jax.jacfwd
         self._compiled = jax.jit(jax.vmap(self._expand))
 
@@ -41,7 +47,7 @@ class OpenLoop:
         """The Jacobians; and the next state or its rate, the output and the nominal state."""
         if self.plant.is_linear:
             m = self.plant.model.matrices()
-            return m, m.A @ z + m.B @ u, m.C @ z, m.nominal @ z
+            return m, m.A @ z + m.B @ u + m.G @ self.w, m.C @ z + m.H @ self.w, m.nominal @ z
         return jax.tree.map(lambda rows: rows[0], self.along(z[None], u[None]))
 
     def along(self, z: np.ndarray, u: np.ndarray) -> Any:
@@ -66,6 +72,6 @@ class OpenLoop:
                 model.nominal(state_of(z)),
             )
 
-        w = jnp.zeros(self.core.nw)
+        w = jnp.asarray(self.w)
         (A, B, G), (C, _, H), (nominal, _, _) = self._jacobian(parts, (0, 1, 2))(z, u, w)
         return Matrices(A, B, C, G, H, nominal), *parts(z, u, w)

@@ -23,7 +23,7 @@ from robustune.policies.parameters import Parameters
 from robustune.policies.policy import Ports
 from robustune.problem.batch import Batch
 from robustune.problem.loop import Member, Probe
-from robustune.problem.scenario import Cases, Scenario
+from robustune.problem.scenario import Cases, Scenario, starts_of
 
 Named = tuple[str, Cost]
 Watched = tuple[
@@ -143,6 +143,22 @@ class Wiring:
         if x0 is not None:
             self.require_startable(x0, "The start")
         return Cases.of(scenarios, x0, cores, self.ports.dt, steps)
+
+    def held(self, scenario: Scenario | None) -> Cases:
+        """A scenario's last reference and disturbance."""
+        scenario = Scenario() if scenario is None else scenario
+        starts_of({"scenario": scenario})
+        last = {}
+        for field, size in (("reference", self.ports.ny), ("disturbance", self.models[0].core.nw)):
+            signal = getattr(scenario, field)
+            if callable(signal):
+                raise ValueError(
+                    f"scenario.{field} is a function, so it has no last value. Give that value."
+                )
+            last[field] = (
+                signal if signal is None or signal.size <= size or not size else signal[-1]
+            )
+        return self.cases({"scenario": Scenario(**last)}, None, None)
 
     def require_steps(self, steps: int) -> None:
         if self.law.steps is not None and steps > self.law.steps:

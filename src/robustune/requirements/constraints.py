@@ -57,7 +57,7 @@ class Constraint(Between):
                 raise ValueError("A penalty is part of the cost, so it cannot choose `scenarios`.")
 
     @property
-    def signal(self) -> Callable[[Any], Any]:  # type: ignore[override]
+    def signal(self) -> Callable[[Any], Any]:
         return self.fn
 
     @property
@@ -74,7 +74,10 @@ class Constraint(Between):
         v = jnp.ravel(jnp.asarray(self.fn(s)))
         if {self.low.size, self.high.size} - {1, len(v)}:
             raise ValueError(f"{self!r} has limits that do not fit its {len(v)} values.")
-        return self.penalty * jnp.sum(outside(v, self.low, self.high) ** 2)
+        excess = jnp.where(
+            v > self.high, v - self.high, jnp.where(v <= self.low, v - self.low, 0.0)
+        )
+        return (self.penalty or 0) * (excess @ excess)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,8 +92,3 @@ class Terminal(Constraint):
     """At the last state, where `s` has no `u` or `x_next`."""
 
     title, terminal = "Terminal violation", True
-
-
-def outside(v: Array, low: Any, high: Any) -> Array:
-    """v less the nearest value within the limits."""
-    return jnp.where(v > high, v - high, jnp.where(v <= low, v - low, 0.0))

@@ -276,8 +276,8 @@ def _peaks(
     """The top of the highest curve, and where it and any peak within a fifth of it lie."""
     omega = with_extremes(lambda w: curves(w).max(axis=1), omega)
     values = np.pad(np.nan_to_num(curves(omega).max(axis=1)), 1)
-    tops = (values[1:-1] >= values[:-2]) & (values[1:-1] > values[2:])
-    tops = np.flatnonzero(tops & (values[1:-1] > 0.8 * values.max()))
+    turns = (values[1:-1] >= values[:-2]) & (values[1:-1] > values[2:])
+    tops = np.flatnonzero(turns & (values[1:-1] > 0.8 * values.max()))
     return float(values.max()), omega[tops[np.argsort(-values[1:][tops])[:6]]]
 
 

@@ -125,7 +125,7 @@ class Overshoot(_OnOutputs):
     title, unit, signal = "Overshoot", "%", "y"
     lacking = "a step: a reference that differs from the first output"
 
-    def suits(self, runs: Runs, name: str) -> np.ndarray:
+    def suits(self, runs: Runs, name: str) -> Any:
         self._require_one_way(runs, name)
         return self._stepped(runs, name).any(axis=(1, 2))
 
@@ -198,7 +198,7 @@ class SettlingTime(_Settles):
         else:
             raise ValueError("Give band, a share of the step, or within, an amount; not both.")
 
-    def suits(self, runs: Runs, name: str) -> np.ndarray:
+    def suits(self, runs: Runs, name: str) -> Any:
         self._require_one_way(runs, name)
         return self._stepped(runs, name).any(axis=(1, 2)) | bool(self.within)
 

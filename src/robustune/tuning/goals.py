@@ -107,6 +107,10 @@ class Goals:
             self.best = own if earlier is None or self._beats(own, earlier) else earlier
             if lost or self.run.is_spent or self._is_final(found, previous):
                 return
+            if earlier and earlier.stage == found.stage == previous.stage and earlier.is_met:
+                behind = found.value - earlier.value
+                if behind > 1e-3 and previous.value - found.value < 0.1 * behind:
+                    return  # it would never catch up
             if found.stage != "hard" or found.value <= FEASIBLE:
                 stages.tighten(report, soft_too=found.stage == "cost")
             previous = found

@@ -133,7 +133,11 @@ class Minimax:
                 lift = move @ pieces.jets[1:]
                 lowered = top - np.maximum(abs(top - pieces.values - lift), 0.1 * abs(lift))
                 kind.append(pieces._replace(jets=np.vstack([lowered, pieces.jets[1:]])))
-        return Sample(here.theta, *map(Pieces.joined, kinds), here.walls) if self._cuts else here
+        return (
+            here._replace(objective=Pieces.joined(kinds[0]), limits=Pieces.joined(kinds[1]))
+            if self._cuts
+            else here
+        )
 
     def _step(
         self, here: Sample, taken: np.ndarray, model: Sample, only_limits: bool = False

@@ -1,7 +1,8 @@
 """Constraints met exactly, by the method of multipliers (§3.4).
 
 Each round minimises the cost plus a shifted penalty with the ordinary sweeps, so it costs no more
-for a constraint at every step than for one at the end.
+for a constraint at every step than for one at the end. The penalty's corners are rounded, less in
+each round, so that Newton's method sees a limit before it meets it.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ import math
 import numpy as np
 
 from robustune.problem import Problem
-from robustune.problem.loop import Prices
+from robustune.problem.loop import Prices, excess
 from robustune.problem.objective import Objective
 from robustune.tuning.continuation import growth
 from robustune.tuning.finite import finite
 from robustune.tuning.landscape import Landscape
-from robustune.tuning.run import OutOfIterations, Run, Verdict
+from robustune.tuning.run import Run, Verdict
+from robustune.tuning.search import Stop
 
 _MOST_ROUNDS = 60
+_SHARP = 1e-100
 _STIFFEST = 1e13  # times the first stiffness
 
 
@@ -46,8 +49,10 @@ class Multipliers:
         for batch in wiring.batches:
             own = len(batch.places), *shape[1:]
             fading = np.full(own[:2], math.log(self.plain.discount)) if wiring.discounted else None
-            stiffness = np.zeros((*own[:2], own[3]))
-            prices[batch] = Prices(weights[batch.places], fading, stiffness, *np.zeros((2, *own)))
+            stiffness, width = np.ones((2, *own[:2], own[3]))
+            prices[batch] = Prices(
+                weights[batch.places], fading, stiffness, width, *np.zeros((2, *own))
+            )
         self.objective = Objective(wiring, self.plain.cases, np.ones(weights.shape), 1.0, prices)
 
     def each(self) -> list[np.ndarray]:
@@ -61,53 +66,59 @@ class Multipliers:
             growth(self.plain, theta, self.steps) > 1e3
         ):  # its cost would be no guide to the stiffness
             theta = finite(run, self.plain, theta, self.steps).theta
-        cost = abs(self.plain.rollouts(theta, self.steps).value)
-        missed = np.nan_to_num((self._outside(theta, 0) ** 2).sum(axis=(0, 1, 2)), posinf=0)
-        first = stiffness = 10 * (cost if 0 < cost < math.inf else 1) / (missed + self.scale**2)
-        before = np.full(len(first), np.inf)
-        for count in range(_MOST_ROUNDS):
-            self._charge(stiffness)
-            run.best = None
-            if count:
-                verdict = Verdict.on(
-                    run.finish(Landscape(self.objective, self.steps), theta, 1 / 8)
-                )
-            else:
-                verdict = finite(run, self.objective, theta, self.steps)
-            theta, shift = verdict.theta, self.values / stiffness
-            outside = self._outside(theta, shift)
-            if not np.isfinite(outside).all():
+        width, before = 0.1 * self.scale, np.full(len(self.scale), np.inf)
+        missed = np.nan_to_num(
+            (self._excess(self._signals(theta), _SHARP) ** 2).sum(axis=(0, 1, 2)), posinf=0
+        )
+        watched = (np.isfinite(self.low) | np.isfinite(self.high)).sum(axis=(0, 1, 2))
+        firmness = 10 / (missed + self.scale**2 * np.maximum(watched, 1))  # for a cost of 1
+        first = stiffness = firmness * ((cost := self._cost(theta)) or 1)
+        self._charge(stiffness, width)
+        verdict = finite(run, self.objective, theta, self.steps)
+        if not cost and 0 < (cost := self._cost(verdict.theta)) < 1:
+            first = stiffness = firmness * cost
+        for _ in range(_MOST_ROUNDS):
+            self._charge(stiffness, width)
+            landscape = Landscape(self.objective, self.steps)
+            if landscape.value(verdict.theta) == math.inf:
                 return verdict._replace(converged=False)
+            verdict = Verdict.on(found := run.finish(landscape, verdict.theta, 1 / 16))
+            v = self._signals(verdict.theta) + (shift := self.values / stiffness)
             # This is zero only if each limit holds, and is reached wherever it has a multiplier.
-            gap, self.values = (
-                abs(outside - shift).max(axis=(0, 1, 2)) / self.scale,
-                stiffness * outside,
+            sharp, rounded = self._excess(v, _SHARP), self._excess(v, width)
+            gap = (
+                np.maximum(abs(sharp - shift), abs(rounded - sharp)).max(axis=(0, 1, 2))
+                / self.scale
             )
-            if (gap <= 1e-9).all() and "limit" not in verdict.status:
+            slope = sum(np.clip(0.5 + x / (2 * width), 0, 1) for x in (v - self.high, self.low - v))
+            self.values = stiffness * rounded * slope
+            if (gap <= 1e-9).all() and found.stop is not Stop.BUDGET:
                 return verdict
             if (stiffness >= _STIFFEST * first).any():
                 break
-            stiffness, before = (
-                stiffness * np.where((gap > 1e-9) & (gap > 0.1 * before), 10, 1),
-                gap,
-            )
-            if run.is_spent:
-                raise OutOfIterations
-        return Verdict(theta, self.steps, False, "not converged: the multipliers do not settle")
+            if found.stop is not Stop.BUDGET:
+                slow = (gap > 1e-9) & (gap > 0.25 * before)
+                stiffness, before = stiffness * np.where(slow, 6, 1), gap
+                width = np.maximum(np.minimum(width / 3, 10 * gap * self.scale), 1e-13 * self.scale)
+        return verdict._replace(
+            converged=False, status="not converged: the multipliers do not settle"
+        )
 
-    def _charge(self, stiffness: np.ndarray) -> None:
+    def _cost(self, theta: np.ndarray) -> float:
+        cost = abs(self.plain.rollouts(theta, self.steps).value)
+        return cost if cost < math.inf else 0.0
+
+    def _charge(self, stiffness: np.ndarray, width: np.ndarray) -> None:
         for batch, prices in self.objective.prices.items():
             shift = self.values[batch.places] / stiffness
-            prices.stiffness[:] = stiffness
-            prices.low[:], prices.high[:] = (
-                self.low[batch.places] - shift,
-                self.high[batch.places] - shift,
-            )
+            prices.stiffness[:], prices.width[:] = stiffness, width
+            prices.low[:] = self.low[batch.places] - shift
+            prices.high[:] = self.high[batch.places] - shift
 
-    def _outside(self, theta: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
+    def _signals(self, theta: np.ndarray) -> np.ndarray:
         record = self.responses.record(theta, self.clock)
         v = np.concatenate([record[..., watch.channels] for watch in self.watches], axis=2)
-        v = v.reshape(self.low.shape) + shift
-        return np.where(
-            np.isinf(self.low) & np.isinf(self.high), 0, v - np.clip(v, self.low, self.high)
-        )
+        return np.where(np.isinf(self.low) & np.isinf(self.high), 0, v.reshape(self.low.shape))
+
+    def _excess(self, v: np.ndarray, width: np.ndarray | float) -> np.ndarray:
+        return excess(v, self.low, self.high, width, np)

@@ -72,7 +72,7 @@ class Result:
 
     def _repr_html_(self) -> str | None:
         text = html.escape("\n".join(self._heading()))
-        return self.report and f"<pre>{text}</pre>{self.report._repr_html_()}"
+        return f"<pre>{text}</pre>{self.report._repr_html_()}" if self.report else None
 
     def __repr__(self) -> str:
         if self.report:

@@ -126,10 +126,16 @@ class Judge:
             clock, record = self.record(rest)
             self.responses.measure(clock, record, figures)
             duration = clock.h * clock.steps
-        stability = (rest.stable, rest.growth) if self.batches else (None, None)
+        stable, growth = (rest.stable, rest.growth) if self.batches else (None, None)
         requirements = tuple(demand.requirement for demand in self.demands)
         return Report(
-            tuple(self.labels), requirements, figures, *stability, self.wiring.ports.dt, duration
+            tuple(self.labels),
+            requirements,
+            figures,
+            stable,
+            growth,
+            self.wiring.ports.dt,
+            duration,
         )
 
     def refine(self, rest: Rest, report: Report | None = None) -> None:

@@ -181,8 +181,11 @@ class Report:
         grid = table.Table(
             box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
         )
-        for i, cell in enumerate(heading):
-            grid.add_column(plain(cell), justify="right" if i else "left", overflow="fold")
+        grid.add_column(
+            width=min(max((len(row[0].text) + 1 for row in rows), default=0), 48), overflow="fold"
+        )
+        for cell in heading[1:]:
+            grid.add_column(plain(cell), justify="right", overflow="fold")
         for row in rows:
             grid.add_row(*map(plain, row))
         out = io.StringIO()

@@ -201,7 +201,8 @@ class Responses:
             v = own.scaled(v[None], v[None], runs.recovering.holds(clock.t))[0][0]
             figures.beyond[demand.number] = corridor.excess(v).max()
             for row, value, when in zip(rows.tolist(), *found, strict=True):
-                figures.note(demand, *divmod(row, self.cases.total), value, when)
+                plant, scenario = divmod(row, self.cases.total)
+                figures.note(demand, plant, scenario, value, when)
 
     def refine(self, theta: np.ndarray, poles: np.ndarray, most: int) -> None:
         """Fit the search's clock to this loop, and give each sample near a peak a span of its own."""
