@@ -138,6 +138,9 @@ def test_a_large_grid_goes_by_diaries_to_the_same_answers(monkeypatch):
         return len(found.places), *first, *second, found.places[used], found.blocks[used]
 
     touched, *at_once = results()
+    unmasked = problem_of(policy.free("u")).evaluate()
+    assert_allclose(at_once[0], unmasked.value)
+    assert_allclose(at_once[1], unmasked.gradient.reshape(-1, 2)[np.eye(150).ravel() == 0].ravel())
     monkeypatch.setattr(objective, "_MOST_WRITTEN", 1)
     _, *case_by_case = results()
     monkeypatch.setattr(objective, "_PAGE_COST", 10**6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +56,18 @@ class Blocks:
         return Blocks((steps,), tuple(names), lambda k, _: ((k[None],), None), with_row)
 
 
+class Patched(NamedTuple):
+    """A table with some entries fixed, put together only where it is read."""
+
+    tuned: Any
+    places: np.ndarray  # of each entry in `tuned`, or -1
+    fixed: Any
+
+
 def taken(table: Any, index: Any) -> Array:
     """`table[index]`, for an index that is not negative."""
+    if isinstance(table, Patched):
+        places = taken(table.places, index)
+        tuned = taken(table.tuned, jnp.maximum(places, 0))
+        return jnp.where(places < 0, taken(table.fixed, index), tuned)
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from robustune.describing.inputs import array
 from robustune.describing.leaves import Sparse
+from robustune.policies.blocks import Patched
 from robustune.policies.policy import Policy, Ports
 
 _LARGEST_SPARSE = 1024  # a larger array is a table to look rows up in, and masking would copy it
@@ -52,12 +53,16 @@ class Parameters:
             theta[a:b].reshape(free.shape if free.all() else -1) for (a, b), free in spans if a < b
         ]
 
-    def assembled(self, pieces: Sequence[Any], frozen: Sequence[Any]) -> Any:
-        """The policy's whole pytree of parameters, traced."""
+    def assembled(self, pieces: Sequence[Any], frozen: Sequence[Any], lazily: bool = False) -> Any:
+        """The policy's whole pytree of parameters, traced. `lazily` leaves large tables `Patched`."""
         remaining, leaves = iter(pieces), []
         for free, known, value in zip(self._free, self.frozen, frozen, strict=True):
             if known is None:
                 leaves.append(next(remaining) if free.size else np.zeros(free.shape))
+                continue
+            if lazily and known.size > _LARGEST_SPARSE and free.any():
+                places = np.where(free, free.cumsum().reshape(free.shape) - 1, -1)
+                leaves.append(Patched(next(remaining), places, value))
                 continue
             is_table = known.size > _LARGEST_SPARSE and known.any()
             leaf = value if is_table else Sparse.resolver(known[None])(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -43,13 +44,23 @@ class Trajectory:
         self.frozen, self.member = data[0], batch.member(*data[1:])
 
     def build(self, pieces: Sequence[Any]) -> System:
-        wiring = self.batch.wiring
-        params = wiring.parameters.assembled(pieces, self.frozen)
-        return ClosedLoop(self.member, wiring.law, wiring.ports, params, self.case, self.prices)
+        wiring, layout = self.batch.wiring, self.batch.layout
+        params, law = wiring.parameters.assembled(pieces, self.frozen), wiring.law
+        if layout and layout.blocks.returns:  # nothing else reads `params`, so they are never built
+            tables = self._tables(pieces)
+            law = replace(law, act=lambda _, *args: wiring.law.act(tables, *args))
+        return ClosedLoop(self.member, law, wiring.ports, params, self.case, self.prices)
+
+    def _tables(self, pieces: Sequence[Any]) -> Any:
+        assert self.batch.layout
+        lazily = self.batch.layout.blocks.returns
+        return self.batch.wiring.parameters.assembled(pieces, self.frozen, lazily)
 
     def collection(self, pieces: Sequence[Any]) -> Collected:
         """The same, for a batch that has a `layout`."""
-        return Collected(**vars(self.build(pieces)), layout=self.batch.layout)
+        return Collected(
+            **vars(self.build(pieces)), layout=self.batch.layout, tables=self._tables(pieces)
+        )
 
     def pieces(self, theta: Any) -> list[Any]:
         return self.batch.wiring.parameters.pieces(theta)

@@ -55,11 +55,12 @@ class Collected(ClosedLoop):
     """The `Collection` that sweeps run."""
 
     layout: Any = None
+    tables: Any = None  # the parameters, in a form to take rows from
 
     def in_use(self, k: Array, z: Any) -> InUse:
         blocks, shapes = self.layout.blocks, self.layout.shapes
         index, found = blocks.find(k, self.y(k, z) - self.r(k))
-        rows = blocks.rows(self.params, index)
+        rows = blocks.rows(self.tables, index)
         edges = itertools.accumulate(map(math.prod, shapes.values()), initial=0)
         spans = dict(zip(shapes, itertools.pairwise(edges), strict=True))
 

@@ -129,13 +129,21 @@ class Objective:
 
     def product(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> tuple[Any, ...]:
         """The value, the gradient, and the Hessian times the direction."""
-        if self.size > _MANY and (pages := self._pages(steps)):
-            return self._from_diaries(pages, theta, steps, direction[None])
+        if self.size > _MANY and self._pages(steps):
+            return *self.gradient(theta, steps), self.product_alone(theta, steps, direction)
         *lower, rows = self._summed(
             self._run(b, programs.products, theta, steps, direction[None])
             for b in self.wiring.batches
         )
         return *lower, rows[0]
+
+    def product_alone(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> np.ndarray:
+        if self.size > _MANY and (pages := self._pages(steps)):
+            return self._from_diaries(pages, theta, steps, direction[None])[1]
+        return self._summed(
+            self._run(b, programs.products_alone, theta, steps, direction[None])
+            for b in self.wiring.batches
+        )[1][0]
 
     @functools.cached_property
     def layout(self) -> Layout | None:
@@ -170,11 +178,11 @@ class Objective:
             parts = (self._run(batch, program, theta, steps) for batch in self.wiring.batches)
             return HessianBlocks(layout.places, self._summed(parts)[1])
         sums, used = np.zeros((layout.count, layout.triangle)), np.zeros(layout.count, bool)
-        for _, diary in self._diaries(program, pages * layout.width, theta, steps):
-            numbers, shares = _entries(diary, steps)
+        for _, (written, shares) in self._diaries(program, pages * layout.width, theta, steps):
+            numbers = written[:, :, :steps].astype(int).ravel()
             used[numbers] = True
-            for column, share in zip(sums.T, shares.T, strict=True):
-                np.add.at(column, numbers, share)
+            for i, column in enumerate(sums.T):
+                np.add.at(column, numbers, shares[:, :, :steps, :, i].ravel())
         return HessianBlocks(layout.places[used], sums[used])
 
     def _pages(self, steps: int) -> int:
@@ -187,20 +195,20 @@ class Objective:
 
     def _from_diaries(self, pages: int, theta: np.ndarray, steps: int, *more: Any) -> Any:
         assert self.layout
-        value, sums = 0.0, [np.zeros(self.size + 1) for _ in range(1 + len(more))]
-        for part, *diaries in self._diaries(programs.Diaries(pages), pages, theta, steps, *more):
+        value, sums, program = 0.0, np.zeros(self.size + 1), programs.Diaries(pages)
+        for part, (numbers, shares) in self._diaries(program, pages, theta, steps, *more):
             value += float(part)
-            places = self.layout.places.take(_entries(diaries[0], steps)[0], axis=0).ravel()
-            for total, diary in zip(sums, diaries, strict=True):
-                np.add.at(total, places, diary[..., :steps, :, 1:].ravel())
-        return self._summed([(value, *(total[:-1] for total in sums))])
+            places = self.layout.places.take(numbers[:, :, :steps].astype(int), axis=0)
+            with np.errstate(all="ignore"):
+                np.add.at(sums, places.ravel(), shares[:, :, :steps].ravel())
+        return self._summed([(value, sums[:-1])])
 
     def _diaries(
         self, program: Any, rows: int, theta: np.ndarray, steps: int, *more: Any
     ) -> Iterator[Any]:
         """The program's results, for as many cases at a time as keeps their diaries small."""
         assert self.layout
-        summed, total = (True, *[False] * (1 + len(more))), self.cases.total
+        summed, total = (True, False), self.cases.total
         leading = theta, steps, self.discount, *more
         for batch in self.wiring.batches:
             each = len(batch.places) * rows * self.layout.at_once * (1 + self.layout.width)
@@ -254,9 +262,3 @@ class Objective:
                 program, leading, self.cases, weights, summed, self.prices.get(batch)
             )
         return self._calls[key]
-
-
-def _entries(diaries: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks' numbers and their shares, over all trajectories and steps."""
-    entries = diaries[..., :steps, :, :].reshape(-1, diaries.shape[-1])
-    return entries[:, 0].astype(int), entries[:, 1:]

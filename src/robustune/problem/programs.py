@@ -62,6 +62,11 @@ def products(
     return weight * total, _flat(V_p), jax.vmap(_flat)(rows)
 
 
+def products_alone(own: Trajectory, *args: Array) -> Any:
+    """Without the gradient, which then need not be added up."""
+    return products(own, *args)[::2]
+
+
 def column(own: Trajectory, theta: Array, steps: Array, discount: Array, each: Any) -> Any:
     """The same for one direction, which comes with the weight: lanes can then take one each."""
     weight, direction = each
@@ -96,7 +101,7 @@ class Blocks:
             V_zp = Every.blank(states, layout.count, layout.width)
         tally: Tally = Table((layout.count, layout.triangle))
         if self.pages:
-            tally = Diary(self.pages, layout.at_once, 1 + layout.triangle)
+            tally = Diary(self.pages, layout.at_once, layout.triangle)
         system, horizon = own.collection(own.pieces(theta)), _horizon(own, steps, discount)
         total, V_pp = sweeps.hessian_blocks(own.loops, system, horizon, weight, V_zp, tally)
         return weight * total, V_pp
@@ -104,7 +109,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Diaries:
-    """The gradient in a diary with so many pages; and the Hessian's products, if given directions."""
+    """In a diary with so many pages: the gradient or, given a direction, the Hessian times that."""
 
     pages: int
 
@@ -113,11 +118,14 @@ class Diaries:
     ) -> Any:
         (*more, weight), layout = rest, own.batch.layout
         assert layout
-        diary = Diary(self.pages, layout.at_once, 1 + layout.width)
-        sweep: Any = sweeps.hessian_products if more else sweeps.gradient
-        args = own.collection, own.pieces(theta), _horizon(own, steps, discount), weight
-        total, *diaries = sweep(own.loops, *args, *map(jax.vmap(own.pieces), more), diary)
-        return weight * total, *diaries
+        diary = Diary(self.pages, layout.at_once, layout.width)
+        args = own.loops, own.collection, own.pieces(theta), _horizon(own, steps, discount), weight
+        if more:
+            directions = jax.vmap(own.pieces)(more[0])
+            total, (numbers, _), (_, shares) = sweeps.hessian_products(*args, directions, diary)
+            return weight * total, (numbers, shares[0])
+        total, written = sweeps.gradient(*args, diary)
+        return weight * total, written
 
 
 def selective(batch: Batch) -> Layout | None:

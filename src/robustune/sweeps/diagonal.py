@@ -63,7 +63,7 @@ class _Later(NamedTuple):
     V_z: Array
     V_zz: Array
     V_zp: Current | Every
-    V_pp: Array
+    V_pp: Any
     end: Array  # what the last state added to the totals
 
 
@@ -74,7 +74,7 @@ def hessian_blocks(
     weights: Array,
     V_zp: Current | Every,
     tally: Tally,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Any]:
     """The totals, and the tally of the lower triangle of each block's V_pp. `V_zp` is blank."""
     start, state_of = ravel_pytree(system.start())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -57,36 +58,44 @@ class Whole:
 class _ByBlock:
     """For a `Collection`."""
 
-    def __init__(self, *shape: int) -> None:
-        self.shape = shape
-
     def in_use(self, build: Callable[[Any], Any], p: Any, k: Array, z: Any) -> InUse:
         return build(p).in_use(k, z)
 
-    def begun(self, V_p: Any) -> Array:
-        return jnp.zeros(self.shape)
-
-    def ended(self, tally: Array, V_p: Any) -> Array:
+    def ended(self, tally: Any, V_p: Any) -> Any:
         return tally
 
 
+@dataclass(frozen=True)
 class Table(_ByBlock):
     """Sums of this shape. `places` says where each block's go, and one past the end drops them."""
 
-    def __init__(self, shape: tuple[int, ...], places: Callable[[Any], Any] | None = None) -> None:
-        super().__init__(*shape)
-        self.places = places or (lambda numbers: numbers)
+    shape: tuple[int, ...]
+    places: Callable[[Any], Any] = lambda numbers: numbers
+
+    def begun(self, V_p: Any) -> Array:
+        return jnp.zeros(self.shape)
 
     def added(self, tally: Array, k: Array, numbers: Any, share: Array) -> Array:
         return tally.at[self.places(numbers)].add(share, mode="drop", wrap_negative_indices=False)
 
 
+@dataclass(frozen=True)
 class Diary(_ByBlock):
-    """Of shape (steps, blocks in use, 1 + width): each block's number, and then its share.
+    """A page for each step: the numbers of the blocks in use, and their shares.
 
     Its size does not depend on how many blocks there are. Adding up is left to the caller.
     """
 
-    def added(self, tally: Array, k: Array, numbers: Any, share: Array) -> Array:
-        entry = jnp.concatenate([numbers[:, None].astype(float), share], axis=1)
-        return lax.dynamic_update_index_in_dim(tally, entry, k, 0, allow_negative_indices=False)
+    pages: int
+    at_once: int
+    width: int
+
+    def begun(self, V_p: Any) -> tuple[Array, Array]:
+        shape = self.pages, self.at_once
+        return jnp.zeros(shape), jnp.zeros((*shape, self.width))
+
+    def added(self, tally: Any, k: Array, numbers: Any, share: Array) -> tuple[Array, ...]:
+        return tuple(
+            lax.dynamic_update_index_in_dim(book, page, k, 0, allow_negative_indices=False)
+            for book, page in zip(tally, (numbers.astype(float), share), strict=True)
+        )

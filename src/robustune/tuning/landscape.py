@@ -69,7 +69,7 @@ class Landscape:
         return self.objective.gradient(theta, self.horizon(theta))[1]
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
-        return self.objective.product(at.theta, at.steps, direction)[2]
+        return self.objective.product_alone(at.theta, at.steps, direction)
 
     def blocks(self, at: Point, exact: bool) -> HessianBlocks:
         return self.objective.blocks(at.theta, at.steps, exact)

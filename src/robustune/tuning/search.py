@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robustune.tuning.blocks import BlockNewtonCG
+from robustune.tuning.blocks import BlockNewton, BlockNewtonCG
 from robustune.tuning.kinks import along_kinks
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import GradientDescent, Method, Newton, NewtonCG, QuasiNewton
@@ -69,6 +69,8 @@ def minimise(
         return Found(found.point, Stop.STALLED if judged.stop is Stop.BUDGET else judged.stop)
     if exact is not method:
         polished = descend(exact(landscape), found.point.theta, tolerance, go_on)
+        if polished.stop is Stop.UNDEFINED and method is BlockNewton:  # its model is no judge
+            return descend(QuasiNewton(landscape), found.point.theta, tolerance / 100, go_on)
         found = found if polished.stop is Stop.UNDEFINED else polished
     if found.stop is not Stop.STALLED or landscape.is_smooth:
         return found
