@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any, Protocol, Self, runtime_checkable
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
+from robustune.compiler import require_memory
 from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.policies import Policy
+from robustune.policies.policy import Ports
+from robustune.problem.batch import Trajectory
+from robustune.problem.open_loop import _Idle
 from robustune.problem.recording import Recorder
-from robustune.problem.scenario import Scenario, starts_of
+from robustune.problem.scenario import Cases, Scenario, starts_of
 from robustune.problem.wiring import Wiring, require_sampled
+
+
+@runtime_checkable
+class Controller(Protocol):
+    """What runs one sample at a time and keeps its own state, as `MPC` does."""
+
+    ports: Ports
+    last: Any  # its report on the latest step
+
+    def fresh(self) -> Self: ...
+
+    def step(self, measurement: Any, reference: Any) -> np.ndarray: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +45,7 @@ class Simulation:
     y: np.ndarray
     u: np.ndarray  #: as commanded, before the plant's delay or limit
     r: np.ndarray
+    decisions: tuple[Any, ...] = ()  #: an MPC's report on each step
 
     def __repr__(self) -> str:
         last = np.array2string(self.x[-1], precision=6, threshold=20)
@@ -32,23 +54,59 @@ class Simulation:
 
 def simulate(
     plant: Plant,
-    policy: Policy,
+    policy: Policy | Controller,
     *,
     start: ArrayLike | None = None,
     scenario: Scenario | None = None,
     duration: float,
     backend: str = "auto",
 ) -> Simulation:
-    """Run the loop for `duration` seconds, from a nominal state or through a scenario."""
+    """Run the loop for `duration` seconds, from a nominal state or through a scenario.
+
+    An `MPC` runs as a fresh copy, which knows only what it measures.
+    """
     require_sampled({"plant": plant})
     if (start is None) == (scenario is None):
         raise TypeError("simulate needs either start=x0 or scenario=Scenario(...), and not both.")
     scenarios = {"scenario": Scenario(start=start) if scenario is None else scenario}
     x0 = starts_of(scenarios)
-    wiring = Wiring({"plant": plant}, policy, None if x0 is None else x0.size, backend)
+    law = _Idle(()) if isinstance(policy, Controller) else policy
+    wiring = Wiring({"plant": plant}, law, None if x0 is None else x0.size, backend)
     steps = inputs.steps(duration, plant.dt)
+    if isinstance(policy, Controller):
+        return _stepped(wiring, wiring.cases(scenarios, x0, steps), policy.fresh(), steps)
     wiring.require_steps(steps)
     recorder = Recorder(wiring.watching("x", "y", "u", "r"), wiring.cases(scenarios, x0, steps))
     record = recorder.samples(wiring.parameters.theta, steps)[0, 0]
     x, y, u, r = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
     return Simulation(np.arange(steps + 1) * plant.dt, x, y, u[:-1], r)
+
+
+def _stepped(wiring: Wiring, cases: Cases, controller: Controller, steps: int) -> Simulation:
+    (dt, ny, nu), own, [batch] = wiring.ports, controller.ports, wiring.batches
+    if not math.isclose(dt, own.dt, rel_tol=1e-9) or (ny, nu) != own[1:]:
+        raise ValueError(
+            f"The controller's models have dt={own.dt:g} and {own}, but the plant has dt={dt:g} and "
+            f"{wiring.ports}. They must agree."
+        )
+    nx = batch.example.model.core.nominal_size
+    require_memory(4000.0 * steps, f"A record of {steps:,} steps", "Shorten the duration.")
+    signals, u, decisions = np.empty((steps + 1, nx + 2 * ny)), np.zeros((steps + 1, nu)), []
+    x, y, r = np.hsplit(signals, [nx, nx + ny])
+    z = np.zeros(batch.state_count)
+    advance = batch.bind(_advanced, (0, z, u[0]), cases)
+    for k in range(steps + 1):
+        z, signals[k] = (part.ravel() for part in advance(k, z, u[k - 1], steps=1))
+        if k < steps:
+            u[k] = controller.step(y[k], r[k] if cases.r is not None else None)
+            decisions.append(controller.last)
+    return Simulation(np.arange(steps + 1) * dt, x, y, u[:-1], r, tuple(decisions))
+
+
+def _advanced(own: Trajectory, k: Array, before: Array, u: Array, _: None) -> tuple[Array, Array]:
+    """The state at step k, from the state and input before it; and x, y and r there."""
+    loop = own.at(jnp.zeros(0))
+    start, state_of = ravel_pytree(loop.start())
+    stepped = loop.advance(jnp.maximum(k - 1, 0), state_of(before), (u, ()))
+    z = jnp.where(k == 0, start, ravel_pytree(stepped)[0])
+    return z, jnp.concatenate([loop.x(state_of(z)), loop.y(k, state_of(z)), loop.r(k)])

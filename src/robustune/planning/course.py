@@ -76,20 +76,21 @@ class Course:
         following = model.step(jnp.int64(0), loop.time(k), self.state(z)[0], u, loop.w(k))
         return ravel_pytree(model.realigned(following))[0]
 
+    def cost(self, k: Array, z: Array, u: Array, following: Array) -> Array:
+        return self.loop.outputs(k, self.state(z), (u, ()), self.state(following))
+
+    def end_cost(self, k: Array, z: Array) -> Array:
+        return self.loop.finish(k, self.state(z))
+
     def stage(self, k: Array, z: Array, u: Array) -> tuple[Array, Array, Array]:
-        """The next state, the cost and the watched values."""
+        """The next state, the weighted cost and the watched values."""
         following = self.advance(k, z, u)
-        args = k, self.state(z), (u, ()), self.state(following)
-        return (
-            following,
-            self.weight(k) * self.loop.outputs(*args),
-            self.watch(self.loop.seen(*args)),
-        )
+        seen = self.loop.seen(k, self.state(z), (u, ()), self.state(following))
+        return following, self.weight(k) * self.cost(k, z, u, following), self.watch(seen)
 
     def end(self, k: Array, z: Array) -> tuple[Array, Array]:
-        state, idle = self.state(z), (jnp.zeros(self.loop.ports.nu), ())
-        seen = self.loop.seen(k, state, idle, state).end
-        return self.weight(k) * self.loop.finish(k, state), self.watch(seen)
+        seen = self.loop.seen(k, self.state(z), (None, ()), self.state(z)).end
+        return self.weight(k) * self.end_cost(k, z), self.watch(seen)
 
     def open_expansion(self, k: Array, z: Array, u: Array, pull: Pull) -> Expansion:
         """In ξ = (z, u)."""

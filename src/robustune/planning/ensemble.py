@@ -70,7 +70,7 @@ class Ensemble:
         """For each group, the rows of S that are its states, with shape (members, states, ...)."""
         return self._parts(S, [group.states for group in self.groups])
 
-    def shared_out(self, values: Array) -> list[Array]:
+    def shared_out(self, values: Any) -> list[Array]:
         """The same for a vector with equally many entries for each trajectory."""
         size = len(values) // sum(group.members for group in self.groups)
         return self._parts(values, [size] * len(self.groups))

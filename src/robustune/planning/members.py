@@ -60,13 +60,17 @@ class Watch:
             args = {"s": s.end if rule.terminal else s}
             fn = snapshot(rule.fn, f"{name} (on {plant})", args, None, "a number or a vector")
             fields = ("x",) if rule.terminal else ("x", "x_next")
-            core.require_meaningful_state(plant, f"{name} reads", _reads(fn, args["s"], *fields))
+            core.require_meaningful_state(plant, f"{name} reads", reads(fn, args["s"], *fields))
             functions.append(fn.baked())
         return functions
 
+    def reads(self, field: str) -> bool:
+        pairs = zip(self.constraints.values(), self._traced[self.wiring.batches[0]], strict=True)
+        return any(reads(fn, End if rule.terminal else Step, field) for rule, fn in pairs)
+
     def needs_input(self, batch: Batch) -> list[bool]:
         pairs = zip(self.constraints.values(), self._traced[batch], strict=True)
-        return [not rule.terminal and _reads(fn, Step, "u", "x_next") for rule, fn in pairs]
+        return [not rule.terminal and reads(fn, Step, "u", "x_next") for rule, fn in pairs]
 
     def on(self, batch: Batch) -> Callable[[Any], Array]:
         """The values at a step or at the end, with zeros for those that do not apply there."""
@@ -130,7 +134,7 @@ class Watch:
         return {name: part[:, :, -1] if rule.terminal else part for (name, rule), part in pairs}
 
 
-def _reads(fn: Snapshot, kind: Step | End | type[Step], *fields: str) -> bool:
+def reads(fn: Snapshot, kind: Step | End | type[Step] | type[End], *fields: str) -> bool:
     return any(fn.reads(kind._fields.index(field)) for field in fields)
 
 

@@ -20,6 +20,10 @@ class Plan(NamedTuple):
     costs: Array  # of each trajectory
     watched: Array  # a row for each step, and one for the end
 
+    def extended(self) -> tuple[Array, Array]:
+        """S and v with a row for the end, where the last choices repeat."""
+        return jnp.concatenate([self.S, self.last[None]]), jnp.concatenate([self.v, self.v[-1:]])
+
 
 class Change(NamedTuple):
     """To a plan: δv = size · v + K δS on each step, from a start whose parameters move by size · p."""

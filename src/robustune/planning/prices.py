@@ -32,9 +32,9 @@ class Prices(NamedTuple):
     last_error: Array  # when λ last changed
 
     @staticmethod
-    def of(multipliers: Array) -> Prices:
+    def of(multipliers: Array, hardening: Array) -> Prices:
         ones = jnp.ones(multipliers.shape[1])
-        return Prices(multipliers, ones, ones, jnp.float64(1), jnp.float64(jnp.inf))
+        return Prices(multipliers, ones, ones, hardening, jnp.float64(jnp.inf))
 
     def scaled(self, ranges: Ranges, watched: Array, cost: Array) -> Prices:
         """Missing a limit by the value's own size, on one step, costs a twentieth of the plan."""
@@ -42,7 +42,17 @@ class Prices(NamedTuple):
         size = jnp.where(size > 1e-9, size, 1.0)
         stiffness = 0.1 * jnp.where(abs(cost) > 1e-20, abs(cost), 1.0) / size**2
         scale = jnp.where(ranges.sizes > 0, ranges.sizes, 1.0)
-        return self._replace(stiffness=stiffness, scale=scale)
+        most = 1e4 * stiffness * size  # more would be a relic of limits that could not be met
+        multipliers = jnp.clip(self.multipliers, -most, most)
+        return Prices(multipliers, self.hardening * stiffness, scale, *self[3:])
+
+    def carried(self, ranges: Ranges, watched: Array) -> tuple[Array, Array]:
+        """The multipliers and hardening for the same problem a step later."""
+        force, pressed = self.force(ranges, watched), self.error(ranges, watched) > FEASIBLE
+        # The last row prices the end, and stays there.
+        shifted = jnp.concatenate([force[1:-1], force[-2:]])
+        shifted = jnp.where(jnp.isfinite(ranges.low) | jnp.isfinite(ranges.high), shifted, 0.0)
+        return shifted, jnp.clip(self.hardening * jnp.where(pressed, 2, 0.5), 1, 1e3)
 
     def force(self, ranges: Ranges, watched: Array) -> Array:
         """The penalty's slope, which is also the next estimate of λ."""

@@ -73,8 +73,9 @@ class Solver:
     exact: bool  # DDP, or else iLQR
     tolerance: Any
     budget: Any
-    # If given, the first plan's states are only a guess, and this is how hard it is followed.
+    # If given, a first plan that cannot be rolled out is taken as a guess, and followed this hard.
     tether: Array | None = None
+    guessed: bool = False  # whether it is so taken in any case
 
     def solve(self, plan: Plan, K: Array, prices: Prices | None, remembered: int = 1) -> Search:
         """From `plan` under the feedback K. The costs of the first rounds are `remembered`."""
@@ -122,9 +123,10 @@ class Solver:
         level = (change.gain <= self._negligible(merit, change)) & change.convex
         sound = (model.damping <= _SLIGHT_DAMPING) & (model.exact == 1 if self.exact else True)
         saddle = level & convexed & (model.damping > _SLIGHT_DAMPING)
-        spent = s.rounds >= self.budget + (self.tether is not None)
+        spent = s.rounds >= self.budget + self.guessed
         # One more step doubles the digits of the inputs, though the cost can barely tell.
-        polished = (idle > 0) | spent | (change.gain <= 1e-6 * self._negligible(merit, change))
+        polished = spent | ((idle > 0) & (s.merit < jnp.inf))
+        polished |= change.gain <= 1e-6 * self._negligible(merit, change)
         stop = _first_of(
             (guessing & change.convex, Stop.RUNNING),
             (merit == jnp.inf, Stop.OVERFLOW),
@@ -169,7 +171,7 @@ class Solver:
             return size, jnp.isfinite(merit) & (fresh | enough), trial, merit
 
         shortest = jnp.where(s.rounds == 0, 1.0, _SHORTEST_STEP)
-        if self.tether is not None:  # a guess is not rolled out until it has feedback
+        if self.guessed:  # a guess is not rolled out until it has feedback
             shortest = jnp.where(s.rounds == 0, 2.0, shortest)
         size, found, trial, merit = lax.while_loop(
             lambda state: ~state[1] & (state[0] > shortest),

@@ -143,9 +143,17 @@ class Trajectories:
         if guesses:
             plan, tether = _guessed(ensemble, plan, guesses)
         solver = Solver(
-            ensemble, start, setting.bounds, setting.ranges, self.exact, tolerance, budget, tether
+            ensemble,
+            start,
+            setting.bounds,
+            setting.ranges,
+            self.exact,
+            tolerance,
+            budget,
+            tether,
+            bool(guesses),
         )
-        prices = setting.ranges and Prices.of(watched)
+        prices = setting.ranges and Prices.of(watched, jnp.float64(1))
         found = solver.solve(plan, jnp.zeros((*v.shape, len(start))), prices, self.remembered)
         plan = found.plan
         costs = jnp.where(found.merit < jnp.inf, plan.costs, jnp.inf)
@@ -185,8 +193,7 @@ def _records(ensemble: Ensemble, plan: Plan) -> list[Array]:
 
         return ensemble.each(seen, ensemble.split(S))
 
-    S, v = jnp.concatenate([plan.S, plan.last[None]]), jnp.concatenate([plan.v, plan.v[-1:]])
-    return each_step(at, S, v)
+    return each_step(at, *plan.extended())
 
 
 def _gains(ensemble: Ensemble, plan: Plan, K: Array) -> tuple[Array, Array]:

@@ -1,0 +1,108 @@
+"""Where each model of an `MPC` should come to rest, and the cost of getting there after the horizon."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from robustune.planning import box
+from robustune.planning.course import Course, Expansion, Pull
+from robustune.planning.ensemble import diagonal_of, over_steps
+
+_MOST_STEPS = 30
+
+
+class Target(NamedTuple):
+    """The cheapest equilibrium. Past the horizon, δ = z - target costs V_z δ + ½ δ'V_zz δ."""
+
+    z: Array
+    u: Array
+    V_z: Array
+    V_zz: Array
+
+
+@dataclass(frozen=True)
+class Foreseen(Course):
+    """A course as an `MPC` predicts it. Whatever is None is left out."""
+
+    drift: Any = None
+    target: Target | None = None  # for the terminal cost
+    tilt: Any = None  # (ξ, the cost's slope there), which is taken off so that ξ is its minimum
+    seen_input: Any = None  # what the cost sees in place of u
+
+    def advance(self, k: Array, z: Array, u: Array) -> Array:
+        following = super().advance(k, z, u)
+        return following if self.drift is None else following + self.drift
+
+    def cost(self, k: Array, z: Array, u: Array, following: Array) -> Array:
+        cost = super().cost(k, z, u if self.seen_input is None else self.seen_input, following)
+        if self.tilt is None:
+            return cost
+        return cost - self.tilt[1] @ (jnp.append(z, u) - self.tilt[0])
+
+    def end_cost(self, k: Array, z: Array) -> Array:
+        if self.target is None:
+            return super().end_cost(k, z)
+        miss = z - self.target.z
+        return super().end_cost(k, z) + (self.target.V_z + 0.5 * self.target.V_zz @ miss) @ miss
+
+
+def plain_expansion(course: Course, k: Any, z: Array, u: Array) -> Expansion:
+    """With linear dynamics, of a course that watches nothing."""
+    nothing = jnp.zeros(0)
+    return course.open_expansion(jnp.int64(k), z, u, Pull(z, nothing, nothing, None))
+
+
+def unlimited(course: Foreseen) -> Foreseen:
+    """Without saturations and rate limits, whose flat parts would hide the way to the target."""
+    member = course.loop.member
+    member = dataclasses.replace(member, model=member.model.near_rest(jnp.bool_(True)))
+    return dataclasses.replace(course, loop=dataclasses.replace(course.loop, member=member))
+
+
+def resting(course: Course, k: int, first: Target) -> tuple[Target, Array]:
+    """By Newton's method on the conditions for a minimum; and whether it got there.
+
+    Where there is a choice, as with spare inputs, it stays near `first`.
+    """
+    n, size = len(first.z), len(first.z) + len(first.u)
+
+    def improve(state: Any) -> Any:
+        count, _, xi, V_z = state
+        following, F_T, gradient, H = plain_expansion(course, k, xi[:n], xi[n:])
+        J_T, scale = F_T - jnp.eye(size, n), abs(diagonal_of(H)).max() + 1e-100
+        conditions = jnp.block(
+            [[H / scale + 1e-10 * jnp.eye(size), J_T], [J_T.T, -1e-14 * jnp.eye(n)]]
+        )
+        gap = following - xi[:n]
+        move = jnp.linalg.solve(conditions, -jnp.append((gradient + J_T @ V_z) / scale, gap))
+        there = xi + move[:size]
+        small = (
+            jnp.maximum(abs(move[:size]).max(), abs(gap).max()) <= 1e-7 * abs(there).max() + 1e-12
+        )
+        return count + 1, small, there, V_z + scale * move[size:]
+
+    state = jnp.int64(0), jnp.bool_(False), jnp.append(first.z, first.u), first.V_z
+    _, found, xi, V_z = lax.while_loop(lambda s: ~s[1] & (s[0] < _MOST_STEPS), improve, state)
+    return first._replace(z=xi[:n], u=xi[n:], V_z=V_z), found
+
+
+def learned(course: Course, V_zz: Array, z: Array, u: Array) -> Array:
+    """The curvature of this model's own value at the start of a plan, given that at its end."""
+    n = len(V_zz)
+
+    def back(k: Array, later: tuple[Array, Array], row: tuple[Array, Array]) -> Any:
+        _, F_T, _, H = plain_expansion(course, k, *row)
+        Q = H + F_T @ later[0] @ F_T.T
+        Q_uu = Q[n:, n:] + np.eye(len(Q) - n) * (1e-12 * diagonal_of(Q)[n:] + 1e-200)
+        K, definite = box.solve(Q_uu, Q[n:, :n])
+        V = Q[:n, :n] - Q[:n, n:] @ K
+        return ((V + V.T) / 2, later[1] & definite), None
+
+    (earlier, definite), _ = over_steps(back, (V_zz, jnp.bool_(True)), (z, u), reverse=True)
+    return jnp.where(definite & (abs(earlier).max() < 1e100), earlier, V_zz)
