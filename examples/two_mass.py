@@ -38,6 +38,7 @@ def problem():
         ],
         duration=60,
         requirements=[
+            req.PoleDecay(0.001),
             req.SettlingTime(13.8, within=0.1, plants="nominal"),
             req.PeakInput(0.501, plants="nominal", scenarios="blow to mass 2"),
             req.PhaseMargin(35, plants="nominal", hard=False),

@@ -58,6 +58,11 @@ def forward(t, y, r, params):
     return params * r[0]
 
 
+def leaky(t, memory, y, r, params):
+    return -memory[0], memory + params["rate"] * (y - r - memory)
+
+
+MODEL = plant(2, 1)
 SOFT = Function(soft, {"gain": [0.2, 0.1], "limit": 3}).fixed("limit")
 LIMITED = PID(1 / 3, 0.2, 0.01, tf=0.05, b=0.7, limits=(-1, None), anti_windup="conditional")
 
@@ -98,6 +103,24 @@ CASES = {
         Sum(**{'β "x".y': Sum(type=SOFT, name=Linear([[1, 0]])), "ahead": Function(forward, 2)}),
         (2, 1),
         {'β "x".y': soft, "ahead": forward},
+    ),
+    "Dynamic": (
+        rt.policies.Dynamic(leaky, {"rate": 0.3}, initial=[1, 2]).free("initial"),
+        (2, 1),
+        leaky,
+    ),
+    "Recurrent": (rt.policies.Recurrent((2, 3, 1)).fixed("b"), (2, 1), None),
+    "Observer": (
+        rt.policies.Observer(MODEL, SOFT, np.eye(2) / 3),
+        (2, 1),
+        {"estimator": MODEL, "policy": soft},
+    ),
+    "KalmanFilter": (
+        rt.policies.KalmanFilter(MODEL, Linear([[1, 2]]), process=[1, 2], measurement=3).free(
+            "process_root"
+        ),
+        (2, 1),
+        MODEL,
     ),
     "Timed": (Timed([1, 2, 3], [0.1, 0.2], y0=[3, 4], hold=7, blend=True).fixed("K"), (2, 1), None),
     "Cells": (Cells([None, [0, 1, 3], [0, 7]], K=0.1, periodic=[2], limits=(-1, 1)), (3, 2), None),

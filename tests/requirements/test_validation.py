@@ -152,3 +152,15 @@ STEP = {"scenarios": rt.Scenario(reference=1), "duration": 10}
 def test_bad_input_is_named(given, message):
     with pytest.raises((ValueError, TypeError), match=message):
         rt.tune(rt.Problem(**{"plants": scalar(0.5), "policy": PID(0.1, 0.1, 0, tf=1)} | given()))
+
+
+def test_a_plant_that_diverges_after_another_still_has_infinite_cost():
+    cubic = rt.Plant(lambda t, x, u, p: x + x**3 + u, dt=1, nx=1, nu=1)
+    problem = rt.Problem(
+        plants=[cubic, scalar(3), scalar(0).with_delay(1)],
+        policy=Linear(0),
+        cost=rt.costs.Quadratic(1),
+        starts=[[1]],
+        duration=2000,
+    )
+    assert rt.validate(problem).costs.tolist() == [np.inf, np.inf, 1]

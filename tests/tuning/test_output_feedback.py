@@ -113,9 +113,7 @@ def test_a_seed_repeats_exactly():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"duration": 5}, "but it has a duration"),
-        ({"plants": PLANT.with_saturation((-1, 1))}, "not linear"),
-        ({"cost": lambda s: s.x @ s.x}, "not quadratic"),
+        ({"cost": lambda s: s.x @ s.x, "combine": "worst"}, "Give a `duration`"),
         ({"discount": 0.9}, "leave `discount` out"),
         ({"noise": rt.Noise(process=[1, 1])}, r"noise.process has shape \(2,\).*3 disturbances"),
         ({"noise": rt.Noise(process=-1)}, "not a covariance"),

@@ -64,7 +64,7 @@ def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
     kept = (abs(values.imag) < -1e-6 * values.real) & (abs(values) > 1e-9) & (abs(values) < 1e9)
     real, values = real[kept], values[kept]  # not the jumps through zero or infinity
     first, second, last = L(np.array([omega[0], 2 * omega[0], omega[-1]]))
-    if first.real < 0 and abs(second / first - 1) < 1e-2:
+    if -1e9 < first.real < -1e-9 and abs(second / first - 1) < 1e-2:
         real, values = np.append(0, real), np.append(first.real, values)
     if loop.dt and -1e9 < last.real < -1e-9:
         real, values = np.append(real, omega[-1]), np.append(values, last.real)

@@ -18,6 +18,8 @@ from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.policies.policy import Ports
 from robustune.problem.batch import Trajectory
+from robustune.problem.draws import Draw
+from robustune.problem.noise import Noise
 from robustune.problem.open_loop import _Idle
 from robustune.problem.recording import Recorder
 from robustune.problem.scenario import Cases, Scenario, starts_of
@@ -46,6 +48,8 @@ class Simulation:
     u: np.ndarray  #: as commanded, before the plant's delay or limit
     r: np.ndarray
     decisions: tuple[Any, ...] = ()  #: an MPC's report on each step
+    measured: np.ndarray | None = None  #: y with its measurement noise, if there is any
+    memory: np.ndarray | None = None  #: the policy's, if it has one
 
     def __repr__(self) -> str:
         last = np.array2string(self.x[-1], precision=6, threshold=20)
@@ -59,30 +63,57 @@ def simulate(
     start: ArrayLike | None = None,
     scenario: Scenario | None = None,
     duration: float,
+    noise: Noise | None = None,
     backend: str = "auto",
 ) -> Simulation:
     """Run the loop for `duration` seconds, from a nominal state or through a scenario.
 
-    An `MPC` runs as a fresh copy, which knows only what it measures.
+    An `MPC` runs as a fresh copy, which knows only what it measures. `noise` is drawn once, from its seed.
     """
     require_sampled({"plant": plant})
-    if (start is None) == (scenario is None):
+    if not isinstance(noise, Noise | None):
+        raise TypeError(
+            f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
+        )
+    if (start is None) == (scenario is None) and not (noise and start is None):
         raise TypeError("simulate needs either start=x0 or scenario=Scenario(...), and not both.")
     scenarios = {"scenario": Scenario(start=start) if scenario is None else scenario}
     x0 = starts_of(scenarios)
     law = _Idle(()) if isinstance(policy, Controller) else policy
-    wiring = Wiring({"plant": plant}, law, None if x0 is None else x0.size, backend)
+    wiring = Wiring({"plant": plant}, law, None if x0 is None else x0.size, backend, noise=noise)
     steps = inputs.steps(duration, plant.dt)
+    cases = wiring.cases(scenarios, x0, steps)
+    if noise:
+        wiring.require_startable(noise.start is not None, "noise.start")
+        cases = cases._replace(draw=Draw.of(1, 1, noise.seed, "samples", noise.persists))
+    errors = _errors(wiring, cases, steps) if noise and noise.measurement is not None else None
     if isinstance(policy, Controller):
-        return _stepped(wiring, wiring.cases(scenarios, x0, steps), policy.fresh(), steps)
+        return _stepped(wiring, cases, policy.fresh(), steps, errors)
     wiring.require_steps(steps)
-    recorder = Recorder(wiring.watching("x", "y", "u", "r"), wiring.cases(scenarios, x0, steps))
+    remembered = ["memory"] * bool(np.size(wiring.law.memory))
+    recorder = Recorder(wiring.watching("x", "y", "u", "r", *remembered), cases)
     record = recorder.samples(wiring.parameters.theta, steps)[0, 0]
-    x, y, u, r = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
-    return Simulation(np.arange(steps + 1) * plant.dt, x, y, u[:-1], r)
+    x, y, u, r, *memory = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
+    t, measured = np.arange(steps + 1) * plant.dt, None if errors is None else y + errors
+    return Simulation(t, x, y, u[:-1], r, (), measured, *memory)
 
 
-def _stepped(wiring: Wiring, cases: Cases, controller: Controller, steps: int) -> Simulation:
+def _errors(wiring: Wiring, cases: Cases, steps: int) -> np.ndarray:
+    """The measurement noise at each step."""
+
+    def at(own: Trajectory, k: Array) -> Array:
+        error = own.at(wiring.parameters.theta).shaken(k).measurement
+        return jnp.zeros(wiring.ports.ny) if error is None else error
+
+    require_memory(
+        64.0 * steps * wiring.ports.ny, f"A record of {steps:,} steps", "Shorten the duration."
+    )
+    return wiring.batches[0].bind(at, (), cases, np.arange(steps + 1)[None])(steps=1)[0]
+
+
+def _stepped(
+    wiring: Wiring, cases: Cases, controller: Controller, steps: int, errors: Any
+) -> Simulation:
     (dt, ny, nu), own, [batch] = wiring.ports, controller.ports, wiring.batches
     if not math.isclose(dt, own.dt, rel_tol=1e-9) or (ny, nu) != own[1:]:
         raise ValueError(
@@ -98,9 +129,19 @@ def _stepped(wiring: Wiring, cases: Cases, controller: Controller, steps: int) -
     for k in range(steps + 1):
         z, signals[k] = (part.ravel() for part in advance(k, z, u[k - 1], steps=1))
         if k < steps:
-            u[k] = controller.step(y[k], r[k] if cases.r is not None else None)
+            u[k] = controller.step(
+                y[k] + (0 if errors is None else errors[k]), r[k] if cases.r is not None else None
+            )
             decisions.append(controller.last)
-    return Simulation(np.arange(steps + 1) * dt, x, y, u[:-1], r, tuple(decisions))
+    return Simulation(
+        np.arange(steps + 1) * dt,
+        x,
+        y,
+        u[:-1],
+        r,
+        tuple(decisions),
+        None if errors is None else y + errors,
+    )
 
 
 def _advanced(own: Trajectory, k: Array, before: Array, u: Array, _: None) -> tuple[Array, Array]:

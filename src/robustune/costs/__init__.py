@@ -1,7 +1,8 @@
 """What is to be made small."""
 
 from robustune.costs.cost import Cost, Function, Step
+from robustune.costs.estimation import Estimation
 from robustune.costs.following import ModelFollowing
 from robustune.costs.quadratic import Quadratic, Tracking
 
-__all__ = ["Cost", "Function", "ModelFollowing", "Quadratic", "Step", "Tracking"]
+__all__ = ["Cost", "Estimation", "Function", "ModelFollowing", "Quadratic", "Step", "Tracking"]

@@ -66,6 +66,19 @@ class Length(Marked):
         return lambda value: (longest if is_shared(stack) else value, longest)
 
 
+def resolved(tree: Any) -> Any:
+    """For a description that is in no batch."""
+
+    def alone(leaf: Any) -> Any:
+        return (
+            leaf.resolver(np.asarray(leaf.value)[None])(leaf.value)
+            if isinstance(leaf, Marked)
+            else leaf
+        )
+
+    return jax.tree.map(alone, tree, is_leaf=lambda x: isinstance(x, Marked))
+
+
 def clipped(u: jax.Array, low: Any, high: Any) -> jax.Array:
     """As `jnp.clip`, with a derivative that is two selections instead of a dozen operations."""
     return jnp.where(u < low, low, jnp.where(u > high, high, u))

@@ -81,8 +81,9 @@ def resting(loop: OpenLoop, at: Any, u: Any, hold_state: bool) -> Equilibrium:
             break
         point = better
     if hold_state:
+        aim = x0 if loop.r is None else f"y = {loop.r}"
         raise ValueError(
-            f"No input near {u0} holds the plant at {x0 if loop.r is None else f'y = {loop.r}'}: it is not an equilibrium, or needs an input "
+            f"No input near {u0} holds the plant at {aim}: it is not an equilibrium, or needs an input "
             "past its limits. linear.equilibrium(plant, at=..., u=...) finds where a given input rests."
         )
     raise ValueError(

@@ -15,6 +15,7 @@ import numpy as np
 from robustune import policies
 from robustune.output.documents import Field
 from robustune.policies import Policy
+from robustune.policies.observers import Estimator
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Kind:
     members: Callable[[Any], dict[str, Policy] | list[Policy]] | None = None
     # Parameters that the constructor wants positive, but that tuning may not keep so.
     positive: tuple[str, ...] = ()
+    needs: str | None = None  # what `load` must be given as `law`: a "function" or a "plant"
 
 
 def _by_name(cls: Any, members: Any = None, **options: Callable[[Field], Any]) -> Kind:
@@ -63,6 +65,19 @@ def _local(cls: Any, **options: Callable[[Field], Any]) -> Kind:
     return _by_name(cls, **options, limits=_optional(_limits))
 
 
+def _estimating(cls: Any, **stand_ins: Any) -> Kind:
+    def make(members: dict[str, Any]) -> Policy:
+        made, saved = (
+            cls(members["estimator"].model, members["policy"], **stand_ins),
+            members["estimator"],
+        )
+        if set(saved.params) != set(made.params["estimator"]) or len(members) != 2:
+            raise ValueError(f"its estimator has {list(saved.params)}")
+        return made._of(members)
+
+    return Kind(cls, make, {}, _parts)
+
+
 KINDS = {
     "Linear": _by_name(policies.Linear),
     "Sequence": _by_name(policies.Sequence),
@@ -74,7 +89,21 @@ KINDS = {
     "RST": _by_name(policies.RST, integral=Field.flag, limits=_optional(_limits)),
     "TransferFunction": _by_name(policies.TransferFunction, integral=Field.flag),
     "Network": Kind(policies.Network, _network),
-    "Function": Kind(policies.Function, lambda params, law: policies.Function(law, params)),
+    "Function": Kind(
+        policies.Function, lambda params, law: policies.Function(law, params), needs="function"
+    ),
+    "Dynamic": Kind(
+        policies.Dynamic,
+        lambda params, law: policies.Dynamic(law, params["law"], initial=params["initial"]),
+        needs="function",
+    ),
+    "Recurrent": Kind(
+        policies.Recurrent,
+        lambda p: policies.Recurrent([*p["law"]["U"].shape[::-1], len(p["law"]["V"])]),
+    ),
+    "Estimator": Kind(Estimator, lambda params, law: Estimator(law, params), needs="plant"),
+    "Observer": _estimating(policies.Observer),
+    "KalmanFilter": _estimating(policies.KalmanFilter, process=1, measurement=1),
     "Timed": _local(policies.Timed, y0=Field.numbers, hold=Field.count, blend=Field.flag),
     "Cells": _local(policies.Cells, edges=_lines, periodic=Field.counts),
     "Grid": _local(policies.Grid, points=_lines, periodic=Field.counts),

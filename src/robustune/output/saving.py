@@ -15,13 +15,14 @@ from robustune.output.documents import Damaged, Field, plain
 from robustune.output.files import Place, path_of, write_whole
 from robustune.output.kinds import KINDS
 from robustune.output.trees import Misfit
+from robustune.plants import Plant
 from robustune.policies import Function, Policy
 from robustune.policies.policy import Ports
 
 FORMAT, VERSION = "robustune policy", 1
 _LARGEST_FILE = 2**30
 
-Laws = Callable[..., Any] | Function | Mapping[str, "Laws"]
+Laws = Callable[..., Any] | Function | Plant | Mapping[str, "Laws"]
 
 
 def save(policy: Policy, path: Place) -> None:
@@ -41,13 +42,14 @@ def load(path: Place, *, law: Laws | None = None) -> Any:
     """The policy that `save` wrote. Nothing in the file is run.
 
     `law` is the function of a `Function` policy, or a `Function` whose `params` show which classes
-    to use. For several, it is a dictionary by the names of the parts, nested as they are.
+    to use; or an observer's model. For several,
+    it is a dictionary by the names of the parts, nested as they are.
     """
     file = path_of(path, "path")
     try:
         saved = _contents(file)
         if law is not None and not _needed(saved):
-            raise Misfit("it holds no Function policy, so leave law out")
+            raise Misfit("it holds no function or model, so leave law out")
         policy = _policy(saved, law)
     except Damaged as error:
         raise ValueError(f"{file} is damaged: {error}.") from None
@@ -136,9 +138,9 @@ def _policy(saved: Field, law: Any) -> Policy:
         return _made(saved, kind.make, _members(saved, law), options)._but(_ports=ports)
 
     example = law._params if isinstance(law, Function) else None
-    if kind.cls is Function:
+    if kind.needs:
         options["law"] = law.law if isinstance(law, Function) else law
-        if not callable(options["law"]):
+        if not (isinstance(law, Plant) if kind.needs == "plant" else callable(options["law"])):
             raise Misfit(_asking(saved, law))
     entries = trees.read(saved["params"], example)
     try:
@@ -211,7 +213,7 @@ def _members(saved: Field, law: Any) -> dict[str, Policy] | list[Policy]:
 def _needed(saved: Field) -> str | None:
     """How `law` must look for this policy, if it needs one."""
     if "members" not in saved.typed(dict):
-        return "function" if saved["kind"].text() == "Function" else None
+        return getattr(KINDS.get(saved["kind"].text()), "needs", None)
     named = _named(saved)
     if named is None:
         return next(filter(None, map(_needed, saved["members"].items())), None)
@@ -222,6 +224,6 @@ def _needed(saved: Field) -> str | None:
 def _asking(saved: Field, law: Any) -> str:
     given = list(law) if isinstance(law, Mapping) else type(law).__name__
     return (
-        f"a Function policy's law is not saved, so {saved.place} needs law={_needed(saved)}"
+        f"a user's function or plant is not saved, so {saved.place} needs law={_needed(saved)}"
         f"{'' if law is None else f', but got {given}'}"
     )

@@ -53,6 +53,8 @@ def ddp(
         raise ValueError(f"method is {method!r}, but it must be 'ddp' or 'ilqr'.")
     inputs.require_64_bits()
     _require_plannable(problem)
+    if problem._objective is not problem._calm:
+        raise ValueError("ddp plans without noise. Use tune, or problem.but(noise=None).")
     if not (type(tolerance) is float and 0 < tolerance < 1):  # a short solve feels the full check
         tolerance = inputs.number(tolerance, "tolerance", positive=True)
     budget, clips = inputs.count(max_iterations, "max_iterations", 1), Limits.of(limits)

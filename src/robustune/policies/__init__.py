@@ -2,10 +2,12 @@
 
 from robustune.policies.centres import Nearest, Radial
 from robustune.policies.composed import Cascade, On, Stack, Sum
+from robustune.policies.dynamic import Dynamic, Recurrent
 from robustune.policies.function import Function, Network
 from robustune.policies.grids import Cells, Grid
 from robustune.policies.linear import Linear
 from robustune.policies.local import Local, Timed
+from robustune.policies.observers import KalmanFilter, Observer
 from robustune.policies.pid import PID
 from robustune.policies.policy import Policy
 from robustune.policies.polynomial import RST, TransferFunction
@@ -18,15 +20,19 @@ __all__ = [
     "RST",
     "Cascade",
     "Cells",
+    "Dynamic",
     "Function",
     "Grid",
+    "KalmanFilter",
     "Linear",
     "Local",
     "Nearest",
     "Network",
+    "Observer",
     "On",
     "Policy",
     "Radial",
+    "Recurrent",
     "Schedule",
     "Sequence",
     "Stack",

@@ -112,6 +112,11 @@ class Composed(Policy):
         def idle(params: Any) -> np.ndarray:
             return np.concatenate([law.idle_at(params[name]) for name, law in laws.items()])
 
+        def begins(params: Any) -> Array:
+            return jnp.concatenate(
+                [jnp.asarray(law.first(params[name])) for name, law in laws.items()]
+            )
+
         return Law(
             act,
             np.concatenate([np.ravel(law.memory) for law in laws.values()]) if any(sizes) else (),
@@ -120,6 +125,10 @@ class Composed(Policy):
             aims_at=aims_at if any(law.aims_at for law in laws.values()) else None,
             snapshots=tuple(s for law in laws.values() for s in law.snapshots),
             idle=idle,
+            resting=np.concatenate([np.ravel(law.near_rest) for law in laws.values()])
+            if any(sizes)
+            else None,
+            begins=begins if any(law.begins for law in laws.values()) else None,
             linear=all(law.linear for law in laws.values()),
             bends=any(law.bends for law in laws.values()),
         )

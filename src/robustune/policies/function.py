@@ -43,7 +43,7 @@ class Function(Policy):
 
     def __repr__(self) -> str:
         params = repr(jax.tree.map(lambda leaf: _Shown(shown(leaf)), self._params))
-        return f"Function({getattr(self.law, '__name__', 'law')}, params={params})"
+        return f"{type(self).__name__}({getattr(self.law, '__name__', 'law')}, params={params})"
 
 
 class _Shown(str):

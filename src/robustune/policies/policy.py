@@ -50,6 +50,15 @@ class Law:
     idle: Callable[[Any], np.ndarray] | None = None
     linear: bool = False  # in memory, y and r, offsets apart
     bends: bool = False  # whether it has a kink outside its user's functions
+    begins: Callable[[Any], Any] | None = None  # from params, the first memory, if they set it
+    resting: Any = None  # a memory to seek equilibria from, if the first would mislead
+
+    @property
+    def near_rest(self) -> Any:
+        return self.memory if self.resting is None else self.resting
+
+    def first(self, params: Any) -> Any:
+        return self.begins(params) if self.begins else self.memory
 
     def idle_at(self, params: Any) -> np.ndarray:
         return self.idle(params) if self.idle else np.zeros(np.size(self.memory), bool)
@@ -241,7 +250,10 @@ class Policy:
     def _parts(self) -> dict[str, tuple[Any, list[int]]]:
         """Each name's subtree and the numbers of its leaves. `params` names them all."""
         numbers = iter(range(len(self._rules)))
-        numbered = jax.tree.map(lambda _: next(numbers), self._params)
+        return self._named(jax.tree.map(lambda _: next(numbers), self._params))
+
+    @staticmethod
+    def _named(numbered: Any) -> dict[str, tuple[Any, list[int]]]:
         children = jax.tree.leaves_with_path(numbered, is_leaf=lambda node: node is not numbered)
         named = {
             getattr(path[0], "key", getattr(path[0], "name", 0)): x for path, x in children if path

@@ -62,7 +62,7 @@ def runs(starts: Any, scenarios: Any, noise: Any, has_cost: bool) -> dict[str, S
         )
     if starts is not None and scenarios is not None:
         raise ValueError("Give starts or scenarios, not both. A Scenario can have a start.")
-    excited = noise and (noise.persists or noise.start is not None)
+    excited = noise and not noise.is_quiet
     if starts is None and scenarios is None and has_cost and not excited:
         raise ValueError(
             "Give starts, as in starts=[[1, 0]], or scenarios, as in [Scenario(reference=1)]."

@@ -18,6 +18,7 @@ from robustune.plants.models import Wrapper
 from robustune.problem.collection import Collected, Layout
 from robustune.problem.loop import ClosedLoop, Member, Prices
 from robustune.problem.scenario import Cases
+from robustune.problem.spreading import SPREADING
 from robustune.sweeps import System
 
 if TYPE_CHECKING:
@@ -49,7 +50,9 @@ class Trajectory:
         if layout and layout.blocks.returns:  # nothing else reads `params`, so they are never built
             tables = self._tables(pieces)
             law = replace(law, act=lambda _, *args: wiring.law.act(tables, *args))
-        return ClosedLoop(self.member, law, wiring.ports, params, self.case, self.prices)
+        loop = ClosedLoop(self.member, law, wiring.ports, params, self.case, self.prices)
+        spreading = self.case.draw and SPREADING.get(self.case.draw.method)
+        return spreading(loop, self.loops) if spreading else loop
 
     def _tables(self, pieces: Sequence[Any]) -> Any:
         assert self.batch.layout
@@ -121,7 +124,9 @@ class Batch:
     @functools.cached_property
     def layout(self) -> Layout | None:
         """Of the policy's blocks, if it has any and sweeps can leave the idle ones alone."""
-        layout = Layout.of(self.wiring.parameters, self.wiring.ports)
+        layout = (
+            None if self.wiring.spreads else Layout.of(self.wiring.parameters, self.wiring.ports)
+        )
         return (
             layout if layout and not ("while" in self.primitives or self._sees_params()) else None
         )

@@ -23,10 +23,9 @@ _OVERFLOWING = 1e100  # past this, a NaN is only a trajectory that has diverged
 
 def require_defined(objective: Objective, theta: np.ndarray, steps: int, order: int) -> None:
     """Raise if some function, or its derivative of this order, is NaN or infinite on the way."""
+    cases = objective.cases._replace(draw=None) if objective.wiring.spreads else objective.cases
     for batch in objective.wiring.batches:
-        call = batch.bind(
-            _PROGRAMS[order], (theta, steps), objective.cases, objective.weights[batch.places]
-        )
+        call = batch.bind(_PROGRAMS[order], (theta, steps), cases, objective.weights[batch.places])
         parts, when = call(steps=steps)
         for plant, start in np.argwhere(parts < _NONE)[:1]:
             where = (

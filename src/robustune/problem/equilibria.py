@@ -176,7 +176,7 @@ def _linearise(
     own.case = own.case._replace(x0=each[1])
     own.member = replace(own.member, model=own.member.model.near_rest(unsaturated))
     loop, k = own.at(theta), jnp.int64(0)
-    start, state_of = ravel_pytree(loop.start())
+    start, state_of = ravel_pytree((loop.start()[0], loop.law.near_rest))
 
     def at(z: Array) -> tuple[Array, Array, Array]:
         (plant, memory), cost = step(loop, k, state_of(z))

@@ -16,6 +16,7 @@ from robustune.costs.cost import End, Step
 from robustune.describing.leaves import pytree, static
 from robustune.plants.models import Model
 from robustune.policies.policy import Law, Ports
+from robustune.problem.draws import AT_START, EACH_STEP, Shocks
 from robustune.problem.scenario import Cases
 
 
@@ -41,6 +42,7 @@ class Member:
     cost: tuple[Any, ...] = ()
     terminal: tuple[Any, ...] = ()
     probes: tuple[Probe, ...] = ()
+    noise: Any = None  # the roots of its covariances
 
 
 class Prices(NamedTuple):
@@ -85,12 +87,19 @@ class ClosedLoop:
     params: Any
     case: Cases
     prices: Prices | None = None
+    shocks: Shocks | None = None  # in place of the case's own draws
+
+    def shaken(self, k: Any, fields: slice = EACH_STEP) -> Shocks:
+        draw = self.case.draw
+        if self.shocks is not None or draw is None or draw.method != "samples":
+            return self.shocks or Shocks()
+        return draw.shocks(self.member.noise, k, fields)
 
     def r(self, k: Array) -> Any:
         return _at(self.case.r, k, self.ports.ny)
 
     def w(self, k: Array) -> Any:
-        return _at(self.case.w, k, self.member.model.core.nw)
+        return _plus(_at(self.case.w, k, self.member.model.core.nw), self.shaken(k).process)
 
     def time(self, k: Array) -> Array:
         return k * self.ports.dt
@@ -102,11 +111,15 @@ class ClosedLoop:
         return self.member.model.observe(self.time(k), z[0], self.w(k))
 
     def start(self) -> Any:
-        model, x0 = self.member.model, self.case.x0
-        return model.lift(jnp.zeros(model.core.start_size) if x0 is None else x0), self.law.memory
+        model, x0, shocks = self.member.model, self.case.x0, self.shaken(-1, AT_START)
+        x0 = _plus(jnp.zeros(model.core.start_size) if x0 is None else x0, shocks.start)
+        return model.lift(x0), _plus(self.law.first(self.params), shocks.memory)
+
+    def measured(self, k: Array, z: Any) -> Array:
+        return _plus(self.y(k, z), self.shaken(k).measurement)
 
     def act(self, k: Array, z: Any) -> Any:
-        return self.law.act(self.params, k, self.time(k), z[1], self.y(k, z), self.r(k))
+        return self.law.act(self.params, k, self.time(k), z[1], self.measured(k, z), self.r(k))
 
     def advance(self, k: Array, z: Any, a: Any) -> Any:
         u, memory = a
@@ -115,6 +128,8 @@ class ClosedLoop:
     def outputs(self, k: Array, z: Any, a: Any, following: Any) -> Array:
         s = self.seen(k, z, a, following)
         cost = _total(self.member.cost, s)
+        if self.case.draw is not None and self.case.draw.begin is not None:
+            cost = jnp.where(k < self.case.draw.begin, 0.0, cost)
         return self.prices.added(cost, k, self.probed(s, None)) if self.prices else cost
 
     def finish(self, k: Array, z: Any) -> Array:
@@ -149,6 +164,10 @@ def _at(signal: Any, k: Array, size: int) -> Any:
     return lax.dynamic_index_in_dim(
         signal, k, 0, False, allow_negative_indices=False
     )  # past the end, the last
+
+
+def _plus(value: Any, shock: Any) -> Any:
+    return value if shock is None else value + shock
 
 
 def _total(terms: tuple[Any, ...], s: Step | End) -> Array:

@@ -17,6 +17,7 @@ from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem import arguments
 from robustune.problem.blame import require_defined
+from robustune.problem.expectation import Averages, expected
 from robustune.problem.judging.demands import demands, listed
 from robustune.problem.judging.judge import Judge
 from robustune.problem.noise import Noise
@@ -57,7 +58,8 @@ class Problem:
         combine: Whether the cost is the "sum" of the weighted runs, or the "worst" of them.
         weights: Shape `(plants,)` or `(plants, starts)`. All are 1 by default.
         discount: Step k counts `discount**k` times. In continuous time it is per second.
-        noise: With process or measurement noise the cost is the average, and needs no starts.
+        noise: The cost is then the expected one, and needs no starts. For ever, with process or
+            measurement noise, it is the average of a step.
         backend: "native", "xla", or "auto" for native where it can.
 
     Arrays are copied and functions are traced now, so later changes to them have no effect.
@@ -97,7 +99,7 @@ class Problem:
         rows: Any = starts_of(runs) if starts is None else arguments.starts(starts)
         weights = arguments.weights(weights, len(named), len(runs) or len(rows))
         size = None if rows is None else rows.shape[1]
-        wiring = Wiring(named, policy, size, backend, costs, terminals, discount < 1)
+        wiring = Wiring(named, policy, size, backend, costs, terminals, discount < 1, noise)
         self.duration = (
             None if duration is None else inputs.number(duration, "duration", positive=True)
         )
@@ -116,8 +118,17 @@ class Problem:
         if self.has_cost and _goes_by_lyapunov(wiring, self._steps, cases, noise, backend):
             weighted = partial(Quadratics, wiring, rows, discount=discount, noise=noise or Noise())
             self._quadratics = weighted(weights)
-        self._objective = Objective(wiring, cases, weights, discount)
-        self._parameters, self._shares = wiring.parameters, Shares(self._objective, weighted)
+        self._objective = self._calm = Objective(wiring, cases, weights, discount)
+        self._averages, samples = None, 1
+        if noise and not noise.is_quiet and not self._quadratics:
+            self._objective, samples = expected(self._calm, noise)
+            if noise.persists and not self._steps:
+                _require_plain_average(discount, combine == "worst" or bool(asked or limits))
+                self._averages = Averages(self._objective)
+        self._parameters, self._shares = (
+            wiring.parameters,
+            Shares(self._objective, weighted, samples),
+        )
         self.scenarios = tuple(runs.values())
         asked |= {name: limit for name, limit in limits.items() if limit.penalty is None}
         self._demands = demands(asked, self._plants, self.scenarios or range(cases.total))
@@ -143,7 +154,7 @@ class Problem:
     @cached_property
     def _judge(self) -> Judge:
         labels = arguments.labels(self._plants)
-        return Judge(self._objective, self._demands, self.duration, self._delays, labels)
+        return Judge(self._calm, self._demands, self.duration, self._delays, labels)
 
     def but(self, **changes: Any) -> Problem:
         """A new problem with some arguments changed, such as `policy=result.policy`."""
@@ -201,10 +212,9 @@ class Problem:
             raise ValueError(
                 f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
             )
-        objective, quadratics = self._summing(theta := self._vector(theta, "theta"))
+        objective, quadratics, steps = self._summing(theta := self._vector(theta, "theta"))
         if quadratics:
             return Evaluation(*quadratics.evaluate(theta, order))
-        steps = self._steps or self._steps_to_settle(theta)
         if order and objective.size:
             results = (objective.gradient if order == 1 else objective.hessian)(theta, steps)
             return Evaluation(*self._checked(results, theta, steps))
@@ -216,23 +226,23 @@ class Problem:
         theta, direction = self._vector(theta, "theta"), self._vector(direction, "direction")
         if not len(theta):
             return direction
-        objective, quadratics = self._summing(theta)
+        objective, quadratics, steps = self._summing(theta)
         if quadratics:
             return quadratics.evaluate(theta, 2)[2] @ direction
-        steps = self._steps or self._steps_to_settle(theta)
         return self._checked(objective.product(theta, steps, direction), theta, steps)[2]
 
-    def _summing(self, theta: np.ndarray) -> tuple[Objective, Quadratics | None]:
-        """The weighted sum that the cost is near θ."""
+    def _summing(self, theta: np.ndarray) -> tuple[Objective, Quadratics | None, int]:
+        """The weighted sum that the cost is near θ, and its steps: 0 if it is infinite."""
         if not self.has_cost:
             raise ValueError(
                 "The problem has no cost. To judge its requirements, use validate(problem)."
             )
+        if self._averages:
+            return self._averages.over(steps := self._averages.steps(theta)), None, steps
+        steps = self._steps or (0 if self._quadratics else self._steps_to_settle(theta))
         if self.combine == "sum":
-            return self._objective, self._quadratics
-        return self._shares.worst(
-            theta, 0 if self._quadratics else self._steps or self._steps_to_settle(theta)
-        )
+            return self._objective, self._quadratics, steps
+        return *self._shares.worst(theta, steps), steps
 
     def _plant_costs(self, theta: np.ndarray) -> np.ndarray:
         """Each plant's weighted share of the sum, or its worst weighted run."""
@@ -244,17 +254,23 @@ class Problem:
                 else self._quadratics.each(theta)[0][:, None]
             )
         else:
+            if self._averages:
+                objective, _, steps = self._summing(theta)
+                if not steps:
+                    slowest = loops_at(objective, theta, 4096).radii.argmax()
+                    return self._without_settling(theta, int(slowest))
             if steps is None and (outcome := settle(objective, theta)).ending is Ending.SETTLED:
                 steps = outcome.steps
             if steps is None:
                 return self._without_settling(theta, outcome.plant)
             runs = objective.rollouts(theta, steps).costs
             runs = np.where(np.isfinite(runs), objective.weights * np.nan_to_num(runs), np.inf)
+            runs = self._shares.pooled(runs)
         return runs.max(axis=1) if self.combine == "worst" else runs.sum(axis=1)
 
     def _without_settling(self, theta: np.ndarray, culprit: int) -> np.ndarray:
         """Infinite for each plant that never settles, and the others' own."""
-        objective, costs = self._objective, np.full(len(self._plants), np.inf)
+        objective, costs = self._calm, np.full(len(self._plants), np.inf)
         kept = np.arange(len(costs)) != culprit
         if objective.discount == 1:
             kept &= loops_at(objective, theta, 4096).stable
@@ -303,7 +319,7 @@ class Problem:
         return results
 
     def __repr__(self) -> str:
-        objective = self._objective
+        objective = self._calm
         parts = [
             counted(len(self._plants), "plant"),
             counted(len(objective.starts), "scenario" if self.scenarios else "start"),
@@ -325,10 +341,7 @@ class Problem:
 
 
 def _all_finite(values: np.ndarray) -> bool:
-    quick = values.size < 64 and math.isfinite(
-        sum(values.ravel().tolist())
-    )  # a tenth of NumPy's time
-    return quick or bool(np.isfinite(values).all())
+    return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
 
 
 def _goes_by_lyapunov(
@@ -336,20 +349,32 @@ def _goes_by_lyapunov(
 ) -> bool:
     """Rollouts serve a linear-quadratic problem only if asked for, or if a long delay makes them quicker."""
     why_not = obstacle(wiring, steps, cases.is_driven)
+    if noise and (
+        noise.samples or noise.memory is not None or noise.method in ("samples", "sigma-points")
+    ):
+        why_not = why_not or "its noise needs rollouts"
     if why_not and not wiring.ports.dt:
         raise ValueError(
             f"plants[0] is continuous (dt=0), which only a linear-quadratic problem allows, but "
             f"{why_not}. Use plants[0].sampled(dt) with the controller's dt."
-        )
-    if why_not and noise:
-        raise ValueError(
-            f"Noise needs a linear-quadratic problem over the infinite horizon, but {why_not}."
         )
     if why_not or noise or not wiring.ports.dt:
         return not why_not
     return backend == "auto" and all(
         model.state_count <= max(150, 3 * model.core.nx) for model in wiring.models
     )
+
+
+def _require_plain_average(discount: float, asks_more: bool) -> None:
+    if discount < 1:
+        raise ValueError(
+            "With process or measurement noise the cost is an average, so leave `discount` out."
+        )
+    if asks_more:
+        raise ValueError(
+            "An average under noise goes with requirements, constraints or combine='worst' only if the "
+            "problem is linear-quadratic. Give a `duration`."
+        )
 
 
 def _require_time_invariant(wiring: Wiring, has_terminal: bool, discount: float) -> None:

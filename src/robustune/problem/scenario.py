@@ -52,6 +52,7 @@ class Cases(NamedTuple):
     x0: Any = None
     r: Any = None
     w: Any = None
+    draw: Any = None  # with none, there is no noise
 
     @staticmethod
     def of(
@@ -77,7 +78,8 @@ class Cases(NamedTuple):
 
     @property
     def varies(self) -> bool:
-        return any(signal is not None and signal.shape[1] > 1 for signal in self[1:])
+        shaken = self.draw is not None and self.draw.persists
+        return shaken or any(signal is not None and signal.shape[1] > 1 for signal in self[1:3])
 
     def taken(self, rows: Any) -> Cases:
         return jax.tree.map(lambda column: column[rows], self)
@@ -86,7 +88,7 @@ class Cases(NamedTuple):
         """The distinct values that the signals end at; and for each scenario, its row among those."""
         if not self.is_driven:
             return Cases(self.x0[:1]), np.zeros(self.total, int)
-        last = Cases(self.x0, *(None if s is None else s[:, -1:] for s in self[1:]))
+        last = Cases(self.x0, *(None if s is None else s[:, -1:] for s in self[1:3]))
         ends = np.concatenate([s[:, 0] for s in last[1:] if s is not None], axis=1)
         _, firsts, rows = np.unique(ends, axis=0, return_index=True, return_inverse=True)
         return last.taken(np.sort(firsts)), firsts.argsort().argsort()[rows.ravel()]

@@ -22,7 +22,9 @@ from robustune.policies import Policy
 from robustune.policies.parameters import Parameters
 from robustune.policies.policy import Ports
 from robustune.problem.batch import Batch
+from robustune.problem.draws import Shocks
 from robustune.problem.loop import Member, Probe
+from robustune.problem.noise import Noise
 from robustune.problem.scenario import Cases, Scenario, starts_of
 
 Named = tuple[str, Cost]
@@ -43,10 +45,13 @@ class Wiring:
         costs: Sequence[Named] | None = None,
         terminals: Sequence[Named] | None = None,
         discounted: bool = False,
+        noise: Noise | None = None,
     ) -> None:
         require_64_bits()
         _check_types(plants, policy, backend)
-        self.names, self.discounted = list(plants), discounted
+        self.names, self.discounted, self._noise = list(plants), discounted, noise
+        self.spreads = False  # whether the cost's sweeps carry a covariance
+        self._roots: dict[Shocks, Shocks] = {}
         models = _traced(plants, start_size)
         self.ports = _common_ports(plants, models)
         policy, self.law = policy.connected(self.ports, self.names[0])
@@ -77,6 +82,7 @@ class Wiring:
                 self.costs[i].parts,
                 self._term(terminals, i, End).parts,
                 self._probed(watched, i),
+                self._shaken(i),
             )
             for i, model in enumerate(self.models)
         ]
@@ -91,6 +97,13 @@ class Wiring:
             Batch(self, places, members[places[0]], [flat[i][0] for i in places], self._executors)
             for places in alike.values()
         ]
+
+    def _shaken(self, i: int) -> Shocks | None:
+        core = self.models[i].core
+        sizes = Shocks(core.nw, core.ny, core.start_size, np.size(self.law.memory))
+        if self._noise and sizes not in self._roots:
+            self._roots[sizes] = self._noise.roots(sizes, self.names[i])
+        return self._roots.get(sizes)
 
     def with_cost(self, cost: Cost) -> Wiring:
         """The same loops, judged by another cost."""

@@ -277,6 +277,9 @@ class Between(InTime):
     def excess(self, value: np.ndarray) -> np.ndarray:
         return value
 
+    def __str__(self) -> str:
+        return f"{self.name}: excess ≤ 0" if self.name else super().__str__()
+
     def measure(self, runs: Runs, t: np.ndarray, v: np.ndarray, corridor: Corridor) -> Any:
         outside = corridor._replace(scale=1).excess(v).max(axis=2)
         return outside.max(axis=1), t[outside.argmax(axis=1)]

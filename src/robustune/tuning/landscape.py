@@ -46,7 +46,7 @@ class Landscape:
     def point(self, theta: np.ndarray, order: int) -> Point:
         """At an acceptable θ. The gradient is not finite only if it overflowed."""
         steps = self.horizon(theta)
-        derivatives = self.objective.gradient if order == 1 else self.objective.hessian
+        derivatives = self.objective.occasional_gradient if order == 1 else self.objective.hessian
         value, gradient, *hessian = derivatives(theta, steps)
         if math.isfinite(value) and not np.isfinite(gradient).all():
             require_defined(self.objective, theta, steps, order=1)
@@ -66,7 +66,7 @@ class Landscape:
 
     def slope(self, theta: np.ndarray) -> np.ndarray:
         """The gradient at a trial whose value was finite."""
-        return self.objective.gradient(theta, self.horizon(theta))[1]
+        return self.objective.occasional_gradient(theta, self.horizon(theta))[1]
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         return self.objective.product_alone(at.theta, at.steps, direction)

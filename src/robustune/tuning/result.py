@@ -25,6 +25,7 @@ class Iteration(NamedTuple):
 
 STAGES = {
     "cost": "cost",
+    "easier": "cost of an easier problem",
     "stability": "growth of the least stable mode",
     "hard": "worst hard requirement over its limit",
     "soft": "worst soft requirement over its limit",

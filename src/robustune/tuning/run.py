@@ -60,7 +60,11 @@ class Run(contextlib.ExitStack):
             raise OutOfIterations
         sharp = self.method.sees_curvature
         tolerance, most = (1e-3, 12) if sharp else (1e-5, 60)
-        return descend(self.method(landscape), theta, tolerance, self.record, most).point.theta
+
+        def note(point: Point) -> bool:
+            return self.record(point, "cost" if point.steps else "easier")
+
+        return descend(self.method(landscape), theta, tolerance, note, most).point.theta
 
     def finish(self, landscape: Landscape, theta: np.ndarray, share: float = 1) -> Found:
         """Minimise the real cost, within this share of the whole budget."""
@@ -75,8 +79,8 @@ class Run(contextlib.ExitStack):
             raise OutOfIterations
         return minimise(landscape, self.method, theta, self.tolerance, note)
 
-    def record(self, point: Point) -> bool:
-        return self.note(point.theta, Iteration(point.value, point.steps))
+    def record(self, point: Point, stage: str = "cost") -> bool:
+        return self.note(point.theta, Iteration(point.value, point.steps, stage))
 
     def note(self, theta: np.ndarray, iteration: Iteration) -> bool:
         self.latest = theta

@@ -6,6 +6,7 @@ import numpy as np
 
 from robustune.describing import inputs
 from robustune.problem import Problem
+from robustune.tuning.average import ByAverage
 from robustune.tuning.choice import chosen
 from robustune.tuning.judged import ByGoals, ByMultipliers
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
@@ -29,8 +30,8 @@ def tune(
     """Meet the problem's requirements and minimise its cost, beginning from its policy.
 
     Args:
-        method: "newton", "quasi-newton", "newton-cg" or "gradient-descent". "auto" chooses by the
-            number of parameters.
+        method: "newton", "quasi-newton", "newton-cg", "gradient-descent", or for local policies
+            "block-newton" or "block-newton-cg". "auto" chooses by the parameters.
         tolerance: It has converged when Newton's method could gain no more than this share of the cost.
         max_iterations: 500 for the Newton methods by default, 5,000 for quasi-Newton and 20,000 for
             gradient descent. Four times that with constraints, and 20,000 with requirements.
@@ -97,12 +98,15 @@ def tune(
 def _planned(problem: Problem, budget: int, restarts: int | None, seed: int) -> tuple[Plan, int]:
     """With its usual number of iterations, from the method's own."""
     plan: Plan = ByRollouts(problem._objective, problem.steps)
+    if problem._averages:
+        plan = ByAverage(problem._averages)
     if problem._quadratics:
         tries = 2 if restarts is None else restarts
         plan, budget = ByLyapunov(problem._quadratics, tries, seed), budget + tries * budget // 2
     if problem.combine == "sum" and not problem._demands:
         return plan, budget
-    if problem.combine == "sum" and problem.has_cost and problem.steps and not problem.requirements:
+    calm = problem.steps and problem._objective is problem._calm
+    if problem.combine == "sum" and problem.has_cost and calm and not problem.requirements:
         return ByMultipliers(problem), 4 * budget
     if problem._objective.size > _MOST_FOR_MINIMAX:
         raise ValueError(

@@ -76,7 +76,7 @@ class Judge:
             if isinstance(demand.requirement, SteadyStateError):
                 demand.requirement.watched(wiring.ports.ny, demand.name)
                 signals = (
-                    s[demand.scenarios, -1] for s in self.objective.cases[1:] if s is not None
+                    s[demand.scenarios, -1] for s in self.objective.cases[1:3] if s is not None
                 )
                 if wiring.law.linear and wiring.linear_plants and not any(map(np.any, signals)):
                     raise ValueError(
