@@ -2,7 +2,7 @@
 
 import jax
 
-from robustune import analysis, costs, linear, policies, requirements
+from robustune import analysis, costs, linear, policies, requirements, robustness
 from robustune.analysis import margins, simulate, stability, validate
 from robustune.linear import lqr
 from robustune.output import export_c, load, plots, save
@@ -29,6 +29,7 @@ __all__ = [
     "plots",
     "policies",
     "requirements",
+    "robustness",
     "save",
     "simulate",
     "stability",
