@@ -2,7 +2,7 @@
 
 import jax
 
-from robustune import analysis, costs, linear, policies, requirements, robustness
+from robustune import analysis, costs, learning, linear, plants, policies, requirements, robustness
 from robustune.analysis import margins, simulate, stability, validate
 from robustune.linear import lqr
 from robustune.output import export_c, load, plots, save
@@ -22,10 +22,12 @@ __all__ = [
     "costs",
     "export_c",
     "families",
+    "learning",
     "linear",
     "load",
     "lqr",
     "margins",
+    "plants",
     "plots",
     "policies",
     "requirements",

@@ -1,5 +1,7 @@
 """The systems to be controlled."""
 
+from robustune.plants.boxes import black_box
+from robustune.plants.environments import from_gymnasium
 from robustune.plants.plant import Plant
 
-__all__ = ["Plant"]
+__all__ = ["Plant", "black_box", "from_gymnasium"]

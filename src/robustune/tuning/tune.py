@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from robustune.describing import inputs
+from robustune.plants.boxes import box_of, no_derivatives
 from robustune.problem import Problem
 from robustune.tuning.average import ByAverage
 from robustune.tuning.choice import chosen
@@ -46,6 +47,11 @@ def tune(
     if not isinstance(problem, Problem):
         raise TypeError(f"tune needs a Problem, but got a {type(problem).__name__}.")
     inputs.require_64_bits()
+    for i, plant in enumerate(problem.plants):
+        if box_of(plant):
+            raise no_derivatives(f"plants[{i}]")
+    if method in ("reinforce", "trpo", "ppo"):
+        raise ValueError(f"method is {method!r}, which samples. Call learning.{method}(problem).")
     objective, parameters = problem._objective, problem._parameters
     if not objective.size:
         raise ValueError(
