@@ -2,8 +2,19 @@
 
 import jax
 
-from robustune import analysis, costs, learning, linear, plants, policies, requirements, robustness
+from robustune import (
+    analysis,
+    bellman,
+    costs,
+    learning,
+    linear,
+    plants,
+    policies,
+    requirements,
+    robustness,
+)
 from robustune.analysis import margins, simulate, stability, validate
+from robustune.bellman import dynamic_programming
 from robustune.linear import lqr
 from robustune.output import export_c, load, plots, save
 from robustune.output.page import write_report
@@ -18,8 +29,10 @@ __all__ = [
     "Problem",
     "Scenario",
     "analysis",
+    "bellman",
     "constraints",
     "costs",
+    "dynamic_programming",
     "export_c",
     "families",
     "learning",

@@ -1,0 +1,146 @@
+"""The shared step, taken from any state and on every plant at once, inside one program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from robustune import compiler
+from robustune.costs.cost import Step
+from robustune.describing import inputs
+from robustune.describing.inputs import counted
+from robustune.describing.snapshot import snapshot
+from robustune.policies.policy import Limits
+from robustune.problem.batch import Batch
+from robustune.problem.loop import ClosedLoop
+from robustune.problem.scenario import Cases
+from robustune.problem.wiring import Wiring, example_step
+
+
+class Stage:
+    """`weights` has one entry a plant. A program is given `data`, to hand on to `each`."""
+
+    def __init__(self, wiring: Wiring, weights: np.ndarray, discount: float) -> None:
+        self.wiring, self.weights, self.discount = wiring, weights, discount
+        self.data = [(batch._shared, batch._own) for batch in wiring.batches]
+        self.nx, self.nu = wiring.models[0].core.nominal_size, wiring.ports.nu
+        self.executors = list(wiring._executors)
+        self._programs: dict[Any, compiler.Program] = {}
+
+    def require_markov(self, who: str) -> None:
+        """A value can be a function of the nominal state only if nothing else decides the future."""
+        wiring = self.wiring
+        for name, model in zip(wiring.names, wiring.models, strict=True):
+            if {model.state_count, model.core.nominal_size, model.core.start_size} != {self.nx}:
+                raise ValueError(
+                    f"{name} has {counted(model.state_count, 'state')}, counting any delay or "
+                    f"filter, but {who} needs every plant's whole state to be the {self.nx} that "
+                    "the cost sees. Leave that plant out here, and tune the result on it afterwards."
+                )
+            model.require_meaningful_state(name, f"{who} ranges over", True)
+
+        timed = wiring.time_varying + ["The cost"] * any(map(_cost_reads_time, wiring.batches))
+        if timed:
+            raise ValueError(
+                f"{timed[0]} depends on time, but {who} needs a problem that is the same at all "
+                "times. Make time a state, or use ddp."
+            )
+
+    def each(self, data: Any, fn: Callable[[ClosedLoop, Array], Any], params: Any = ()) -> Any:
+        """`fn(loop, number)` for every plant, stacked."""
+        wiring, parts = self.wiring, []
+        for batch, (shared, own) in zip(wiring.batches, data, strict=True):
+
+            def one(row: Any, batch: Any = batch, shared: Any = shared) -> Any:
+                member = batch.member(shared, row[1])
+                return fn(ClosedLoop(member, wiring.law, wiring.ports, params, Cases()), row[0])
+
+            if len(batch.places) == 1:
+                parts.append(
+                    jax.tree.map(lambda x: jnp.array(x)[None], one((batch.places[0], own)))
+                )
+            else:
+                parts.append(lax.map(one, (batch.places, own)))
+        if len(parts) == 1:
+            return parts[0]
+        order = np.concatenate([batch.places for batch in wiring.batches]).argsort()
+        return jax.tree.map(lambda *rows: jnp.concatenate(rows)[order], *parts)
+
+    def bind(
+        self,
+        fn: Callable[..., Any],
+        common: Sequence[Any],
+        rows: Sequence[Any],
+        summed: Any = False,
+    ) -> compiler.Call:
+        """`fn(*common, data, *row)` for each row. A call can replace the first of `common`."""
+        key = fn, self.executors[0]
+        if key not in self._programs:
+            axes = [None] * (len(common) + 1) + [0] * len(rows)
+            self._programs[key] = compiler.compile(fn, axes, summed=summed, backend=key[1])
+        try:
+            return self._programs[key].bind(*common, self.data, *rows)
+        except compiler.Unsupported as lacking:
+            if len(self.executors) == 1:
+                raise ValueError(
+                    f"The problem uses {lacking}, which the native executor lacks. Use "
+                    "backend='auto' or 'xla'."
+                ) from None
+            del self.executors[0]
+            return self.bind(fn, common, rows, summed)
+
+    def limits(self, limits: Any) -> Limits:
+        """Finite ones, with an entry for each input."""
+        given = Limits.of(limits)
+        if given is None or not all(np.isfinite(side).all() for side in given):
+            raise ValueError(
+                f"limits is {limits!r}, but inputs are drawn from between them, so both must be "
+                "finite, as in limits=(-5, 5)."
+            )
+        return Limits(*(inputs.vector(side, "limits", self.nu, "input") for side in given))
+
+
+def at(loop: ClosedLoop, x: Array) -> ClosedLoop:
+    """The loop, started from this nominal state."""
+    return replace(loop, case=loop.case._replace(x0=x))
+
+
+def held(loop: ClosedLoop, x: Array, u: Array, steps: Any, discount: Any) -> tuple[Array, Array]:
+    """The nominal state after so many steps of one input, and their discounted cost."""
+
+    def advance(k: Array, carry: Any) -> Any:
+        z, fade, total = carry
+        following = loop.advance(k, z, (u, ()))
+        return following, fade * discount, total + fade * loop.outputs(k, z, (u, ()), following)
+
+    first = at(loop, x).start(), jnp.ones(()), jnp.zeros(())
+    z, _, total = lax.fori_loop(jnp.int64(0), steps, advance, first)
+    return loop.x(z), total
+
+
+def cheapest(
+    Q: Callable[[Array], Array], u: Array, trial: Callable[[Array, Array], Array], tries: Any
+) -> Array:
+    """The best of u and `trial(i, best so far)` for each try. A tie keeps u, and NaN never wins."""
+
+    def compare(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        tried = jnp.where(i < 0, u, trial(i, best[0]))
+        value = Q(tried)
+        return jnp.where(value < best[1], tried, best[0]), jnp.where(
+            value < best[1], value, best[1]
+        )
+
+    return lax.fori_loop(jnp.int64(-1), tries, compare, (u, jnp.full((), jnp.inf)))[0]
+
+
+def _cost_reads_time(batch: Batch) -> bool:
+    wiring, terms = batch.wiring, batch.first.cost
+    s = example_step(batch.example.model.core, wiring.law.memory, wiring.parameters.policy.params)
+    cost = snapshot(lambda s: sum((x(s) for x in terms), 0.0), "The cost", {"s": s}, (), "a number")
+    return any(cost.reads(Step._fields.index(field)) for field in "tk")
