@@ -102,3 +102,30 @@ def test_limits_do_not_hide_an_equilibrium_far_from_zero():
     report = rt.stability(tank.with_saturation((100, 900)).with_rate_limit(5), Linear(10, y0=60))
     assert report.stable
     assert_allclose(report.equilibrium, 20)
+
+
+@pytest.mark.parametrize("dt", [0, 0.01])
+@pytest.mark.parametrize("kd", [8, -1])
+def test_a_policys_own_limits_do_not_hide_the_equilibrium(dt, kd):
+    plant = rt.Plant.linear([[0, 1], [0, -1]], [0, 1], [1, 0], dt=0)
+    plant, step = plant.sampled(dt) if dt else plant, rt.Scenario(reference=1)
+    free, limited = (
+        rt.stability(
+            plant, rt.policies.PID(27, 33, kd, tf=0.02, b=0, c=0, limits=limits), scenario=step
+        )
+        for limits in (None, (-2, 2))
+    )
+    assert limited.stable == free.stable == (kd > 0)
+    assert_allclose(np.sort_complex(limited.poles), np.sort_complex(free.poles), rtol=1e-7)
+
+
+def test_nor_does_a_limit_inside_a_function():
+    def law(t, integral, y, r, params):
+        return jnp.clip(integral[0] - 30 * y[0] - 8 * y[1], -2, 2), integral + 0.02 * (r[0] - y[0])
+
+    plant = rt.Plant.linear([[0, 1], [0, -1]], [0, 1], dt=0).sampled(0.01)
+    found = rt.stability(
+        plant, rt.policies.Dynamic(law, (), initial=0), scenario=rt.Scenario(reference=[1, 0])
+    )
+    assert found.stable
+    assert_allclose(found.equilibrium, [1, 0], atol=1e-9)

@@ -207,3 +207,13 @@ def test_model_following_places_the_poles():
     )
     assert result.converged
     assert_allclose(result.policy.K, control.place(A, B, [0.5, 0.6]), atol=1e-7)
+
+
+def test_among_many_plants_the_few_that_bind_are_found():
+    gains = np.random.default_rng(0).uniform(1, 2, 60)
+    gains[[3, 30]] = 0.5, 2.5
+    fast, calm = req.PoleDecay(5, hard=False), req.PoleFrequency(10, plants=range(20, 60))
+    plants = [rt.Plant.linear(0, b, dt=0) for b in gains]
+    result = tuned(plants=plants, policy=Linear(1), requirements=[fast, calm])
+    assert result.converged and result.met and set(result.binding) == {(fast, 3), (calm, 30)}
+    assert_allclose(result.report.values[0], 4 * gains, rtol=1e-5)

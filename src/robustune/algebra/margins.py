@@ -100,10 +100,10 @@ def with_extremes(curve: Curve, omega: np.ndarray) -> np.ndarray:
         (slopes[:-1] * slopes[1:] < 0) & (abs(slopes[:-1]) + abs(slopes[1:]) > 1e-12)
     )
     low, high, sign = omega[turns], omega[turns + 2], np.sign(slopes[turns])
-    for _ in range(10 if len(turns) else 0):
-        grid = np.linspace(low, high, 9)
+    for _ in range(5 if len(turns) else 0):
+        grid = np.linspace(low, high, 33)
         best = np.clip(
-            np.nan_to_num(sign * curve(grid.ravel()).reshape(grid.shape)).argmax(axis=0), 1, 7
+            np.nan_to_num(sign * curve(grid.ravel()).reshape(grid.shape)).argmax(axis=0), 1, 31
         )
         low, high = (grid[best + side, np.arange(len(turns))] for side in (-1, 1))
     return np.union1d(omega, (low + high) / 2)
@@ -116,9 +116,9 @@ def _roots(curve: Curve, omega: np.ndarray) -> np.ndarray:
     omega, above = omega[abs(values) > 1e-12], values[abs(values) > 1e-12] > 0  # not mere rounding
     changes = np.flatnonzero(above[:-1] != above[1:])
     low, high = omega[changes], omega[changes + 1]
-    for _ in range(12 if len(changes) else 0):
-        grid = np.linspace(low, high, 17)
+    for _ in range(8 if len(changes) else 0):
+        grid = np.linspace(low, high, 65)
         crossed = (curve(grid.ravel()).reshape(grid.shape) > 0) != above[changes]
-        first = np.clip(crossed.argmax(axis=0), 1, 16)
+        first = np.clip(crossed.argmax(axis=0), 1, 64)
         low, high = (grid[first + side, np.arange(len(changes))] for side in (-1, 0))
     return (low + high) / 2

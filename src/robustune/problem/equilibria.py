@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,14 +63,22 @@ def equilibria(
     near = np.zeros(batch.example.model.core.start_size) if near is None else near
     states = np.zeros((*shape, size))
     each = states, np.broadcast_to(near, (*shape, near.shape[-1]))
-    call = batch.bind(_linearise, (theta, False, False), held, each)
+    bound = functools.cache(lambda program: batch.bind(program, (theta, False, False), held, each))
 
     def linearised(
-        z: np.ndarray, lifted: bool = False, unsaturated: bool = False
+        z: np.ndarray, lifted: bool = False, unsaturated: bool = False, program: Any = _linearise
     ) -> tuple[np.ndarray, Linearised]:
         states[:] = z.reshape(states.shape)
-        z, change, slope, *rest = (rows(x) for x in call(theta, lifted, unsaturated, steps=1))
+        z, change, slope, *rest = map(rows, bound(program)(theta, lifted, unsaturated, steps=1))
         return z, Linearised(change * used, slope * np.outer(used, used), *rest)
+
+    def other_starts(z: np.ndarray) -> Iterator[np.ndarray]:
+        """For where a policy's own limits hide the way: as if it had none; and after running."""
+        if wiring.law.bends:
+            freely = functools.partial(linearised, unsaturated=True, program=_without_limits)
+            yield _solve(freely, *freely(z), _at_rest)[0]
+        if wiring.ports.dt:
+            yield np.nan_to_num(linearised(z, program=_after_running)[0], posinf=0, neginf=0)
 
     with np.errstate(all="ignore"):
         z, here = linearised(states, lifted=True)
@@ -81,11 +89,17 @@ def equilibria(
             z, here, _ = _solve(
                 linearised, z, here, lambda at: ((at.y - aim)[:, kept], at.y_z[:, kept])
             )
+        first = z
         if here.change.any() and not batch.is_linear:  # a saturated input gives Newton no lead
             freely = functools.partial(linearised, unsaturated=True)
             free, _, found = _solve(freely, *freely(z), _at_rest)
             z, here = linearised(rowwise(found & (_norm(here.change) > 0), [free], [z])[0])
         z, here, found = _solve(linearised, z, here, _at_rest)
+        others = other_starts(first)
+        while not (found.all() or batch.is_linear) and (other := next(others, None)) is not None:
+            other, there, also = _solve(linearised, *linearised(other), _at_rest)
+            z, *rest = rowwise(also & ~found, (other, *there), (z, *here))
+            here, found = Linearised(*rest), found | also
         slopes = [here.change_z]
         if not batch.is_linear:
             slopes = _slopes_around(
@@ -171,11 +185,17 @@ def rowwise(where: np.ndarray, these: Sequence[Any], others: Sequence[Any]) -> l
 
 
 def _linearise(
-    own: Trajectory, theta: Array, lifted: Array, unsaturated: Array, each: tuple[Array, Array]
+    own: Trajectory,
+    theta: Array,
+    lifted: Array,
+    unsaturated: Array,
+    each: tuple[Array, Array],
+    law: Any = None,
 ) -> Any:
     own.case = own.case._replace(x0=each[1])
     own.member = replace(own.member, model=own.member.model.near_rest(unsaturated))
     loop, k = own.at(theta), jnp.int64(0)
+    loop = replace(loop, law=law) if law else loop
     start, state_of = ravel_pytree((loop.start()[0], loop.law.near_rest))
 
     def at(z: Array) -> tuple[Array, Array, Array]:
@@ -191,6 +211,26 @@ def _linearise(
         columns = own.loops.each(lambda d: jax.jvp(at, (z,), (d,))[1][:2], jnp.eye(len(z)))
         change_z, y_z = (column.T for column in columns)
     return z, change, change_z, loop.x(state_of(z)), y, y_z, cost
+
+
+def _without_limits(own: Trajectory, *args: Any) -> Any:
+    wiring = own.batch.wiring
+    with jax.ensure_compile_time_eval():
+        law = wiring.parameters.policy._unlimited()._law(wiring.ports)
+    return _linearise(own, *args, law=law)  # type: ignore[misc]
+
+
+def _after_running(
+    own: Trajectory, theta: Array, lifted: Array, unsaturated: Array, each: Any
+) -> Any:
+    loop = own.at(theta)
+
+    def advance(_: Array, z: Any) -> Any:
+        plant, memory = step(loop, jnp.int64(0), z)[0]
+        return loop.member.model.realigned(plant), memory
+
+    z = jax.lax.fori_loop(0, 4096, advance, ravel_pytree(loop.start())[1](each[0]))
+    return _linearise(own, theta, lifted, unsaturated, (ravel_pytree(z)[0], each[1]))
 
 
 def _at_rest(at: Linearised) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from robustune.problem import Problem
 from robustune.problem.judging.report import Report
+from robustune.tuning.crowds import MANY, Crowd
 from robustune.tuning.goals import Goals
 from robustune.tuning.multipliers import Multipliers
 from robustune.tuning.plans import ByRollouts, Evidence, Plan
@@ -24,7 +25,8 @@ class ByGoals:
         self.goals: Goals | None = None
 
     def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
-        self.goals, firsts = Goals(self.problem, run, self.restarts, self.seed), [theta]
+        kind = Crowd if len(self.problem.plants) > MANY and not self.summed else Goals
+        self.goals, firsts = kind(self.problem, run, self.restarts, self.seed), [theta]
         if self.problem._judge.responses.demands:
             _ = self.problem._judge.responses.rows  # which may find that no scenario suits one
         if self.summed:

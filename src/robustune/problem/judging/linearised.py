@@ -146,13 +146,15 @@ class Linearised:
         """The distinct loops that have an equilibrium with finite poles, by row."""
         local = local_at(self.batch, theta, self.held, np.nan_to_num(rest.z))
         idle = idle_states(self.batch, self.batch.wiring.parameters.params_at(theta))
-        loops = {}
+        loops, alike = {}, dict[Any, Verified]()
         for row in self.distinct[
             np.isfinite(rest.growth[self.distinct]) & rest.found[self.distinct]
         ]:
             P, K = (System(*(M[row] for M in system)) for system in local[:2])
             K, delay = K.without(idle[len(P.A) :]), self.delays[row]
-            loops[row] = Verified(P, K, self.dt, delay, bool(rest.stable[row] or delay))
+            stable = bool(rest.stable[row] or delay)
+            key = delay, stable, *(M.tobytes() for M in (*P, *K))
+            loops[row] = alike.setdefault(key, Verified(P, K, self.dt, delay, stable))
         return loops
 
     def measure(self, rest: Equilibria, loops: dict[int, Verified], figures: Figures) -> None:

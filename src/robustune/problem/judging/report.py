@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import io
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -171,28 +170,29 @@ class Report:
         return f"{self.summary}{f' The worst {most} plants are shown.' * (len(self.plants) > most)}"
 
     def __repr__(self) -> str:
-        from rich import box, console, table, text  # slow to import
+        def plain(cell: Cell) -> str:
+            return "FAIL " * (cell.met is False) + "".join(
+                c if c.isprintable() else " " for c in cell.text
+            )
 
-        def plain(cell: Cell) -> text.Text:
-            words = "".join(c if c.isprintable() else " " for c in cell.text)
-            return text.Text("FAIL " * (cell.met is False) + words)
+        def widths() -> list[int]:
+            return [max(map(len, column)) for column in zip(*table, strict=True)]
 
-        heading, *rows = self.cells()
-        grid = table.Table(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+        table, shown, key = (
+            [[*map(plain, row)] for row in self.cells()],
+            self.worst_plants(_MOST_COLUMNS),
+            [],
         )
-        grid.add_column(
-            width=min(max((len(row[0].text) + 1 for row in rows), default=0), 48), overflow="fold"
-        )
-        for cell in heading[1:]:
-            grid.add_column(plain(cell), justify="right", overflow="fold")
-        for row in rows:
-            grid.add_row(*map(plain, row))
-        out = io.StringIO()
-        console.Console(file=out, width=120, color_system=None, force_jupyter=False).print(grid)
-        return "\n".join(
-            [*map(str.rstrip, out.getvalue().splitlines()), self._footer(_MOST_COLUMNS)]
-        )
+        if sum(widths()) + 2 * len(shown) > 100 and any(
+            self.plants[j] != f"plant {j}" for j in shown
+        ):
+            key = [f"plant {j}: {plain(Cell(self.plants[j]))}" for j in shown]
+            table[0][-len(shown) :] = [f"plant {j}" for j in shown]
+        first, *others = widths()
+        lines = [
+            "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in table
+        ]
+        return "\n".join([*lines, *key, self._footer(_MOST_COLUMNS)])
 
     def _repr_html_(self, most: int = 12) -> str:
         def tagged(cell: Cell, first: bool, heading: bool) -> str:
