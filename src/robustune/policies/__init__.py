@@ -7,6 +7,7 @@ from robustune.policies.function import Function, Network
 from robustune.policies.grids import Cells, Grid
 from robustune.policies.linear import Linear
 from robustune.policies.local import Local, Timed
+from robustune.policies.low_rank import LowRank
 from robustune.policies.observers import KalmanFilter, Observer
 from robustune.policies.pid import PID
 from robustune.policies.policy import Policy
@@ -26,6 +27,7 @@ __all__ = [
     "KalmanFilter",
     "Linear",
     "Local",
+    "LowRank",
     "Nearest",
     "Network",
     "Observer",
