@@ -56,8 +56,8 @@ MISTAKES = [
         r"plants\[1\] has dt=0.5.*dt=1",
     ),
     (
-        lambda: scalar(1, plants=rt.Plant.linear(1, 1, dt=0), duration=1),
-        r"plants\[0\].sampled\(dt\)",
+        lambda: scalar(1, plants=rt.Plant.linear(1, 1, dt=0).with_delay(1), duration=1),
+        r"plant.sampled\(dt\)",
     ),
     (
         lambda: scalar(1, plants=[GOOD, rt.Plant.linear(1, [[1, 1]], dt=1)]),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,8 @@ from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.policies.policy import Ports
 from robustune.problem.batch import Trajectory
+from robustune.problem.continuous import posing
+from robustune.problem.continuous.tracing import traced
 from robustune.problem.draws import Draw
 from robustune.problem.noise import Noise
 from robustune.problem.open_loop import _Idle
@@ -38,6 +41,15 @@ class Controller(Protocol):
     def step(self, measurement: Any, reference: Any) -> np.ndarray: ...
 
 
+class Occurrence(NamedTuple):
+    """Of one of a plant's events."""
+
+    t: float
+    event: int  #: its place among them
+    before: np.ndarray  #: the nominal state
+    after: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Simulation:
     """Time comes first. For N steps, `u` has N rows and the others N + 1."""
@@ -50,6 +62,7 @@ class Simulation:
     decisions: tuple[Any, ...] = ()  #: an MPC's report on each step
     measured: np.ndarray | None = None  #: y with its measurement noise, if there is any
     memory: np.ndarray | None = None  #: the policy's, if it has one
+    events: tuple[Occurrence, ...] = ()
 
     def __repr__(self) -> str:
         last = np.array2string(self.x[-1], precision=6, threshold=20)
@@ -65,12 +78,20 @@ def simulate(
     duration: float,
     noise: Noise | None = None,
     backend: str = "auto",
+    until: Callable[[Any], Any] | None = None,
+    samples: int | None = None,
+    accuracy: float | None = None,
+    stiff: bool | None = None,
 ) -> Simulation:
     """Run the loop for `duration` seconds, from a nominal state or through a scenario.
 
     An `MPC` runs as a fresh copy, which knows only what it measures. `noise` is drawn once, from its seed.
+
+    A continuous run is reported at the ends of `samples` equal spans, 1,000 by default. It takes
+    `accuracy`, `stiff` and a guard `until` as a Problem does.
     """
-    require_sampled({"plant": plant})
+    if isinstance(policy, Controller):
+        require_sampled({"plant": plant})
     if not isinstance(noise, Noise | None):
         raise TypeError(
             f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
@@ -80,7 +101,18 @@ def simulate(
     scenarios = {"scenario": Scenario(start=start) if scenario is None else scenario}
     x0 = starts_of(scenarios)
     law = _Idle(()) if isinstance(policy, Controller) else policy
-    wiring = Wiring({"plant": plant}, law, None if x0 is None else x0.size, backend, noise=noise)
+    wiring = Wiring(
+        {"plant": plant}, law, None if x0 is None else x0.size, backend, noise=noise, events=True
+    )
+    options = {"until": until, "accuracy": accuracy, "stiff": stiff}
+    if not plant.dt:
+        duration, cases = (
+            inputs.number(duration, "duration", positive=True),
+            wiring.cases(scenarios, x0, None),
+        )
+        wiring = posing.integrated(wiring, cases, duration, noise, **options)
+        return _integrated(wiring, inputs.count(1000 if samples is None else samples, "samples", 1))
+    posing.refuse_unused(**options, samples=samples)
     steps = inputs.steps(duration, plant.dt)
     cases = wiring.cases(scenarios, x0, steps)
     if noise:
@@ -95,7 +127,16 @@ def simulate(
     record = recorder.samples(wiring.parameters.theta, steps)[0, 0]
     x, y, u, r, *memory = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
     t, measured = np.arange(steps + 1) * plant.dt, None if errors is None else y + errors
-    return Simulation(t, x, y, u[:-1], r, (), measured, *memory)
+    return Simulation(t, x, y, u[:-1], r, (), measured, memory[0] if memory else None)
+
+
+def _integrated(wiring: Wiring, samples: int) -> Simulation:
+    assert wiring.integrator
+    t, seen, events = traced(wiring.integrator, samples)
+    nx, (_, ny, nu) = wiring.models[0].core.nominal_size, wiring.ports
+    x, y, u, r, memory = np.split(seen, np.cumsum([nx, ny, nu, ny]), axis=1)
+    happened = tuple(Occurrence(*rest, before[:nx], after[:nx]) for *rest, before, after in events)  # type: ignore[call-arg, arg-type]
+    return Simulation(t, x, y, u[:-1], r, memory=memory if memory.size else None, events=happened)
 
 
 def _errors(wiring: Wiring, cases: Cases, steps: int) -> np.ndarray:

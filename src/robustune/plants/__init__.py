@@ -2,6 +2,7 @@
 
 from robustune.plants.boxes import black_box
 from robustune.plants.environments import from_gymnasium
+from robustune.plants.events import Event
 from robustune.plants.plant import Plant
 
-__all__ = ["Plant", "black_box", "from_gymnasium"]
+__all__ = ["Event", "Plant", "black_box", "from_gymnasium"]

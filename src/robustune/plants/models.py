@@ -14,6 +14,7 @@ from jax import Array, lax
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import Sparse, pytree, static
 from robustune.describing.snapshot import shaped, snapshot
+from robustune.plants.events import Event
 
 State = Any  # a pytree of arrays
 
@@ -125,6 +126,7 @@ class Functions:
     observe: Callable[..., Any] | None = static()
     nominal: Callable[..., Any] | None = static()
     lift: Callable[..., Any] | None = static()
+    events: tuple[Event, ...] = static(default=())
 
 
 @pytree
@@ -133,6 +135,7 @@ class Snapshots:
     observe: Any
     nominal: Any
     lift: Any
+    events: tuple[Any, ...] = ()
 
 
 @pytree
@@ -163,15 +166,21 @@ class Equations(Model):
         """With disturbances that add to the inputs."""
         given, nu, nw = self.functions, self.nu, self.nw
 
-        @functools.wraps(given.f.fn)
-        def f(t: Array, x: Array, u: Array, params: Any) -> Array:
-            return given.f(t, x, jnp.append(u[:nu] + u[nu + nw :], u[nu : nu + nw]), params)
+        def with_load(fn: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(fn)
+            def f(t: Array, x: Array, u: Array, params: Any) -> Array:
+                return fn(t, x, jnp.append(u[:nu] + u[nu + nw :], u[nu : nu + nw]), params)
+
+            return f
 
         def observe(t: Array, x: Array, w: Array, params: Any) -> Array:
             return given.observe(t, x, w[:nw], params)
 
         functions = dataclasses.replace(
-            given, f=ByIdentity(f), observe=given.observe and ByIdentity(observe)
+            given,
+            f=ByIdentity(with_load(given.f.fn)),
+            observe=given.observe and ByIdentity(observe),
+            events=tuple(event.mapped(with_load) for event in given.events),
         )
         return dataclasses.replace(self, functions=functions, nw=nw + nu)
 
@@ -191,7 +200,14 @@ class Equations(Model):
             _require_start(name, start_size, self.nx)
         start = {"x0": shaped(start_size or (nominal.size if nominal else self.nx))}
         lift = given.lift and snapshot(given.lift, f"{name}.lift", start, (self.nx,), state)
-        return Snapshots(f, observe, nominal, lift)
+        events = (
+            e.traced(f"{name}.events[{i}]", inputs, state) for i, e in enumerate(given.events)
+        )
+        return Snapshots(f, observe, nominal, lift, tuple(events))
+
+    @property
+    def events(self) -> tuple[Any, ...]:
+        return self.functions.events
 
     @property
     def core(self) -> Equations:
@@ -229,7 +245,7 @@ class LinearEquations(Model):
     nominal_size: int = static()
     opaque: bool = static(default=False)  # from a transfer function, so its state means nothing
 
-    reads_time = False
+    reads_time, events = False, ()
 
     def step(self, k: Array, t: Array, z: Array, u: Array, w: Array) -> Array:
         return self.A @ z + self.B @ (jnp.concatenate([u, w]) if self.nw else u)

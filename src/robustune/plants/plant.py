@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import Sparse
 from robustune.plants import foreign, sampling
+from robustune.plants.events import Event, Phases, listed
 from robustune.plants.models import ByIdentity, Equations, Functions, LinearEquations, Model
 
 MOST_DELAY_STEPS = 10_000
@@ -70,8 +71,9 @@ class Plant:
                     f"{name} must be a function, but it is a {type(fn).__name__}. "
                     "For matrices, use Plant.linear(A, B, C, dt=...)."
                 )
+        wrapped: list[Any] = [fn and ByIdentity(fn) for fn in functions.values()]
         equations = Equations(
-            Functions(ByIdentity(f), *(fn and ByIdentity(fn) for fn in (observe, nominal, lift))),
+            Functions(*wrapped),
             inputs.tree(params, "params"),
             inputs.count(nx, "nx", 1),
             inputs.count(nu, "nu", 1),
@@ -96,6 +98,39 @@ class Plant:
         """
         dt = _sample_time(dt)
         return Plant._of(_Recipe(_linear(A, B, C, D, inputs.count(nw, "nw", 0)), not dt, dt))
+
+    @staticmethod
+    def hybrid(
+        f: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+        events: Event | Sequence[Event],
+        *,
+        nx: int,
+        nu: int,
+        nw: int = 0,
+        params: Any = None,
+        observe: Callable[..., Any] | None = None,
+        nominal: Callable[..., Any] | None = None,
+        lift: Callable[..., Any] | None = None,
+    ) -> Plant:
+        """A continuous plant with events. `f` gives dx/dt, or is a dict with a function for each phase.
+
+        With phases, the state has one more entry at its end: the phase's number, from 0. Only
+        `observe`, `nominal` and `lift` see it. A run begins in phase 0 unless its start has that entry.
+        """
+        events = listed(events, list(f) if isinstance(f, Mapping) else [])
+        if isinstance(f, Mapping):
+            if not f or not all(map(callable, f.values())):
+                raise TypeError(f"f must hold a function for each phase, but it is {f!r}.")
+            phases = Phases(dict(f), inputs.count(nx, "nx", 1))
+            f, events, nx = phases.f(events), tuple(map(phases.event, events)), phases.nx + 1
+            observe, nominal = observe or (lambda t, x, w, p: x[:-1]), nominal or (lambda x: x[:-1])
+            lift = lift or phases.lift
+        plain = Plant(
+            f, dt=0, nx=nx, nu=nu, nw=nw, params=params, observe=observe, nominal=nominal, lift=lift
+        )
+        equations: Any = plain._recipe.equations
+        functions = dataclasses.replace(equations.functions, events=events)
+        return plain._but(equations=dataclasses.replace(equations, functions=functions))
 
     @staticmethod
     def from_system(system: Any, *, dt: float | None = None, nw: int = 0) -> Plant:
@@ -134,7 +169,8 @@ class Plant:
     @property
     def nx(self) -> int:
         """The number of states, with those that variants have added."""
-        built = self.dt or self.is_linear
+        rate_limited = any(isinstance(v, sampling.RateLimit) for v in self._recipe.variants)
+        built = self.dt or not rate_limited
         return self.split_delay()[0].model.state_count if built else self._recipe.equations.nx
 
     @property
@@ -175,6 +211,8 @@ class Plant:
                 f"This plant is already discrete, with dt={self.dt:g}. Only a continuous one can "
                 "be sampled: if its equations give dx/dt, make it with dt=0."
             )
+        if self._recipe.equations.events:
+            raise ValueError("A plant with events cannot be sampled. Use it as it is, with dt=0.")
         dt = inputs.number(dt, "dt", positive=True)
         return self._but(dt=dt, substeps=inputs.count(substeps, "substeps", 1))
 

@@ -33,6 +33,8 @@ class Filter:
         return self.omega * np.array([[0, 1, 0], [-1, -2 * self.damping, 1]])
 
     def around(self, model: Model, dt: float) -> Model:
+        if not dt:
+            return actuators.Filtered(model, np.vstack([self.rates(), [1, 0, 0]]))
         with_mean = np.zeros((3, 4))
         with_mean[:2, [0, 1, 3]], with_mean[2, 0] = self.rates(), 1 / dt
         A, B = _held(with_mean[:, :3], with_mean[:, 3:], dt)
@@ -69,11 +71,8 @@ Variant = Delay | Filter | Saturation | RateLimit
 
 def wrapped(model: Model, variants: Sequence[Variant], dt: float) -> Model:
     for variant in variants:
-        if not dt and not isinstance(variant, Saturation):
-            raise ValueError(
-                "A delay, a rate limit or a nonlinear plant's input filter needs a sample time. "
-                "Use plant.sampled(dt)."
-            )
+        if not dt and isinstance(variant, Delay | RateLimit):
+            raise ValueError("A delay or a rate limit needs a sample time. Use plant.sampled(dt).")
         model = variant.around(model, dt)
     return model
 

@@ -124,9 +124,9 @@ class Batch:
     @functools.cached_property
     def layout(self) -> Layout | None:
         """Of the policy's blocks, if it has any and sweeps can leave the idle ones alone."""
-        layout = (
-            None if self.wiring.spreads else Layout.of(self.wiring.parameters, self.wiring.ports)
-        )
+        if self.wiring.spreads or self.wiring.integrator:
+            return None
+        layout = Layout.of(self.wiring.parameters, self.wiring.ports)
         return (
             layout if layout and not ("while" in self.primitives or self._sees_params()) else None
         )
@@ -157,7 +157,7 @@ class Batch:
         model = self.example.model
         while isinstance(model, Wrapper) and not isinstance(model, Saturated | RateLimited):
             model = model.inner
-        bends = isinstance(model, Wrapper) or self.wiring.law.bends
+        bends = isinstance(model, Wrapper) or self.wiring.law.bends or self.wiring.eventful
         return not bends and not self.primitives & (_KINKS | ROUNDING)
 
     def bind(
@@ -174,6 +174,8 @@ class Batch:
         `each` and `prices` lead with those two axes, and each call reads them afresh. A call can
         replace the `leading` arrays.
         """
+        if (integrator := self.wiring.integrator) and integrator.replaces(program):
+            return integrator.bind(self, program, leading, cases, each, summed)
         single = cases.total == 1  # then it is the same in every lane
         own = cases.taken(0) if single else cases
         args = (*leading, self.wiring.parameters.frozen, self._shared, self._own, self.places)

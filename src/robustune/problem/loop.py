@@ -88,6 +88,7 @@ class ClosedLoop:
     case: Cases
     prices: Prices | None = None
     shocks: Shocks | None = None  # in place of the case's own draws
+    now: Any = 0.0  # in continuous time, where k means nothing
 
     def shaken(self, k: Any, fields: slice = EACH_STEP) -> Shocks:
         draw = self.case.draw
@@ -102,7 +103,7 @@ class ClosedLoop:
         return _plus(_at(self.case.w, k, self.member.model.core.nw), self.shaken(k).process)
 
     def time(self, k: Array) -> Array:
-        return k * self.ports.dt
+        return k * self.ports.dt if self.ports.dt else jnp.asarray(self.now, float)
 
     def x(self, z: Any) -> Array:
         return self.member.model.nominal(z[0])
@@ -124,6 +125,11 @@ class ClosedLoop:
     def advance(self, k: Array, z: Any, a: Any) -> Any:
         u, memory = a
         return self.member.model.step(k, self.time(k), z[0], u, self.w(k)), memory
+
+    def rates(self, z: Any) -> tuple[Any, Any]:
+        """In continuous time: dz/dt, and the action."""
+        k: Any = np.int64(0)
+        return self.advance(k, z, a := self.act(k, z)), a
 
     def outputs(self, k: Array, z: Any, a: Any, following: Any) -> Array:
         s = self.seen(k, z, a, following)

@@ -116,7 +116,7 @@ class Objective:
 
         def of(batch: Batch) -> tuple[Any, ...]:
             lone = len(batch.places) * len(self.starts) == 1 and not self.prices
-            if lone and 1 < self.size <= _MOST_SIDE_BY_SIDE:
+            if lone and 1 < self.size <= _MOST_SIDE_BY_SIDE and not self.wiring.integrator:
                 return self._columns(batch, theta, steps)
             if programs.hessian_is_factored(batch):
                 return self._run(batch, programs.hessian, theta, steps)

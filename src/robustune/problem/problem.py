@@ -15,17 +15,19 @@ from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.policies import Policy
-from robustune.problem import arguments
+from robustune.problem import arguments, routes
 from robustune.problem.blame import require_defined
+from robustune.problem.continuous import posing
+from robustune.problem.continuous.integrator import TICKS
 from robustune.problem.expectation import Averages, expected
 from robustune.problem.judging.demands import demands, listed
 from robustune.problem.judging.judge import Judge
 from robustune.problem.noise import Noise
 from robustune.problem.objective import Objective
-from robustune.problem.quadratic import Quadratics, obstacle
+from robustune.problem.quadratic import Quadratics
 from robustune.problem.scenario import Cases, Scenario, starts_of
 from robustune.problem.settling import Ending, loops_at, settle
-from robustune.problem.wiring import Wiring, require_sampled
+from robustune.problem.wiring import Wiring
 from robustune.problem.worst import Shares
 from robustune.requirements import Requirement
 from robustune.requirements.constraints import Constraint
@@ -45,10 +47,9 @@ class Problem:
     """Every plant, run through every scenario under one policy, and what is asked of them.
 
     Args:
-        plants: With one `dt`, which may be 0 if the problem is linear-quadratic or has no cost.
-            Their states may differ.
+        plants: With one `dt`. Their states may differ.
         policy: The structure to tune, holding the parameters to begin from.
-        cost: The cost of a step: one for all plants, or a list with one for each.
+        cost: Of a step, or of a second if `dt=0`: one for all plants, or a list with one for each.
         starts: Nominal states, one in each row.
         scenarios: In place of `starts`, with references and disturbances.
         duration: In seconds. None means for ever.
@@ -61,6 +62,10 @@ class Problem:
         noise: The cost is then the expected one, and needs no starts. For ever, with process or
             measurement noise, it is the average of a step.
         backend: "native", "xla", or "auto" for native where it can.
+        until: In continuous time, what ends a run early: a guard `until(s)` that falls through zero,
+            or "best" for the time at which the run's total is least.
+        accuracy: Of a continuous cost and its derivatives, relative. It is 1e-6 by default.
+        stiff: Whether to integrate by implicit steps. By default, only if explicit ones fail.
 
     Arrays are copied and functions are traced now, so later changes to them have no effect.
     """
@@ -82,6 +87,9 @@ class Problem:
         discount: float = 1,
         noise: Noise | None = None,
         backend: str = "auto",
+        until: Callable[[Any], Any] | str | None = None,
+        accuracy: float | None = None,
+        stiff: bool | None = None,
     ) -> None:
         self._plants = tuple(plants) if isinstance(plants, Iterable) else (plants,)
         named = arguments.plants(self._plants)
@@ -93,13 +101,11 @@ class Problem:
         delays = np.zeros(len(named))
         if not self.has_cost:
             named, delays = arguments.without_delays(named)
-        elif duration is not None:
-            require_sampled(named)
         runs = arguments.runs(starts, scenarios, noise, self.has_cost)
         rows: Any = starts_of(runs) if starts is None else arguments.starts(starts)
         weights = arguments.weights(weights, len(named), len(runs) or len(rows))
         size = None if rows is None else rows.shape[1]
-        wiring = Wiring(named, policy, size, backend, costs, terminals, discount < 1, noise)
+        wiring = Wiring(named, policy, size, backend, costs, terminals, discount < 1, noise, True)
         self.duration = (
             None if duration is None else inputs.number(duration, "duration", positive=True)
         )
@@ -108,22 +114,34 @@ class Problem:
         )
         if self._steps:
             wiring.require_steps(self._steps)
-        elif duration is None:
-            _require_time_invariant(wiring, bool(terminals), discount)
         cases = wiring.cases(runs, rows, self._steps) if runs else Cases(rows)
         wiring.require_startable(
             np.ones(1) if noise and noise.start is not None else rows, "starts"
         )
+        options = {"until": until, "accuracy": accuracy, "stiff": stiff}
+        if self.has_cost and not wiring.ports.dt:
+            self._steps = TICKS if duration else None
+        else:
+            posing.refuse_unused(**options)
+        if duration is None and until is None:
+            routes.require_time_invariant(wiring, bool(terminals), discount)
         self._quadratics = weighted = None
-        if self.has_cost and _goes_by_lyapunov(wiring, self._steps, cases, noise, backend):
+        if (
+            self.has_cost
+            and until is None
+            and routes.goes_by_lyapunov(wiring, self._steps, cases, noise, backend)
+        ):
             weighted = partial(Quadratics, wiring, rows, discount=discount, noise=noise or Noise())
             self._quadratics = weighted(weights)
+        elif self.has_cost and not wiring.ports.dt:
+            wiring = posing.integrated(wiring, cases, self.duration, noise, **options)
+        self._integrator = wiring.integrator
         self._objective = self._calm = Objective(wiring, cases, weights, discount)
         self._averages, samples = None, 1
         if noise and not noise.is_quiet and not self._quadratics:
             self._objective, samples = expected(self._calm, noise)
             if noise.persists and not self._steps:
-                _require_plain_average(discount, combine == "worst" or bool(asked or limits))
+                routes.require_plain_average(discount, combine == "worst" or bool(asked or limits))
                 self._averages = Averages(self._objective)
         self._parameters, self._shares = (
             wiring.parameters,
@@ -147,8 +165,10 @@ class Problem:
             "discount": discount,
             "noise": noise,
             "backend": backend,
+            **options,
         }
         if self._demands:
+            wiring.require_no_events("A requirement, or a constraint with no penalty,")
             _ = self._judge  # which checks them
 
     @cached_property
@@ -174,7 +194,7 @@ class Problem:
 
     @property
     def steps(self) -> int | None:
-        """The duration in steps; None for the infinite horizon."""
+        """The duration in steps; None for the infinite horizon. A continuous cost counts 1,024."""
         return self._steps
 
     @property
@@ -185,7 +205,7 @@ class Problem:
     @property
     def backend(self) -> str:
         """The executor in use: "native", or "xla" if any plant runs there."""
-        if not self._quadratics and self._objective.wiring.ports.dt:
+        if self._integrator or (not self._quadratics and self._objective.wiring.ports.dt):
             self._objective.rollouts(self._parameters.theta, 0)
         native = all(batch.executors[0] == "native" for batch in self._objective.wiring.batches)
         return "native" if native else "xla"
@@ -212,7 +232,17 @@ class Problem:
             raise ValueError(
                 f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
             )
-        objective, quadratics, steps = self._summing(theta := self._vector(theta, "theta"))
+        theta = self._vector(theta, "theta")
+        if self._integrator:
+            return Evaluation(
+                *self._integrator.accurate(
+                    lambda: self._evaluated(theta, order)[: order + 1], theta
+                )
+            )
+        return self._evaluated(theta, order)
+
+    def _evaluated(self, theta: np.ndarray, order: int) -> Any:
+        objective, quadratics, steps = self._summing(theta)
         if quadratics:
             return Evaluation(*quadratics.evaluate(theta, order))
         if order and objective.size:
@@ -226,10 +256,20 @@ class Problem:
         theta, direction = self._vector(theta, "theta"), self._vector(direction, "direction")
         if not len(theta):
             return direction
-        objective, quadratics, steps = self._summing(theta)
-        if quadratics:
-            return quadratics.evaluate(theta, 2)[2] @ direction
-        return self._checked(objective.product(theta, steps, direction), theta, steps)[2]
+
+        def product() -> tuple[Any, ...]:
+            objective, quadratics, steps = self._summing(theta)
+            if quadratics:
+                return (quadratics.evaluate(theta, 2)[2] @ direction,)
+            return self._checked(objective.product(theta, steps, direction), theta, steps)
+
+        return (self._integrator.accurate(product, theta) if self._integrator else product())[-1]
+
+    def final_times(self, theta: ArrayLike | None = None) -> np.ndarray:
+        """When `until` ends each run, by plant and start. One that it does not end has the duration."""
+        if not self._integrator or not self._integrator.until:
+            raise ValueError("The problem has no `until`, so every run lasts for the duration.")
+        return self._integrator.endings(self._objective, self._vector(theta, "theta"))
 
     def _summing(self, theta: np.ndarray) -> tuple[Objective, Quadratics | None, int]:
         """The weighted sum that the cost is near θ, and its steps: 0 if it is infinite."""
@@ -246,6 +286,11 @@ class Problem:
 
     def _plant_costs(self, theta: np.ndarray) -> np.ndarray:
         """Each plant's weighted share of the sum, or its worst weighted run."""
+        if self._integrator:
+            return self._integrator.accurate(lambda: (self._shares_of(theta),), theta)[0]
+        return self._shares_of(theta)
+
+    def _shares_of(self, theta: np.ndarray) -> np.ndarray:
         objective, steps = self._objective, self._steps
         if self._quadratics:
             runs = (
@@ -324,7 +369,7 @@ class Problem:
             counted(len(self._plants), "plant"),
             counted(len(objective.starts), "scenario" if self.scenarios else "start"),
             counted(self._steps, "step")
-            if self._steps
+            if self._steps and not self._integrator
             else f"{self.duration:g} s"
             if self.duration
             else "infinite horizon",
@@ -342,50 +387,3 @@ class Problem:
 
 def _all_finite(values: np.ndarray) -> bool:
     return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
-
-
-def _goes_by_lyapunov(
-    wiring: Wiring, steps: int | None, cases: Cases, noise: Noise | None, backend: str
-) -> bool:
-    """Rollouts serve a linear-quadratic problem only if asked for, or if a long delay makes them quicker."""
-    why_not = obstacle(wiring, steps, cases.is_driven)
-    if noise and (
-        noise.samples or noise.memory is not None or noise.method in ("samples", "sigma-points")
-    ):
-        why_not = why_not or "its noise needs rollouts"
-    if why_not and not wiring.ports.dt:
-        raise ValueError(
-            f"plants[0] is continuous (dt=0), which only a linear-quadratic problem allows, but "
-            f"{why_not}. Use plants[0].sampled(dt) with the controller's dt."
-        )
-    if why_not or noise or not wiring.ports.dt:
-        return not why_not
-    return backend == "auto" and all(
-        model.state_count <= max(150, 3 * model.core.nx) for model in wiring.models
-    )
-
-
-def _require_plain_average(discount: float, asks_more: bool) -> None:
-    if discount < 1:
-        raise ValueError(
-            "With process or measurement noise the cost is an average, so leave `discount` out."
-        )
-    if asks_more:
-        raise ValueError(
-            "An average under noise goes with requirements, constraints or combine='worst' only if the "
-            "problem is linear-quadratic. Give a `duration`."
-        )
-
-
-def _require_time_invariant(wiring: Wiring, has_terminal: bool, discount: float) -> None:
-    if has_terminal:
-        raise ValueError(
-            "A terminal cost needs an end. Give a `duration`, or leave `terminal` out."
-        )
-    if wiring.law.time_indexed:
-        raise ValueError("The policy depends on time, so the problem needs a `duration`.")
-    if wiring.time_varying and discount == 1:
-        raise ValueError(
-            f"{wiring.time_varying[0]} depends on time, so there is no telling when it has settled. "
-            "Give a `duration` or a `discount`."
-        )

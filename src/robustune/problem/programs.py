@@ -147,7 +147,7 @@ def hessian_is_factored(batch: Batch) -> bool:
     very many, when updating V_pp outweighs a pass through the plant.
     """
     count, wiring = len(batch.wiring.parameters.theta), batch.wiring
-    few = wiring.spreads or 1.5 * count < batch.state_count
+    few = wiring.spreads or wiring.integrator or 1.5 * count < batch.state_count
     many = count > (32 if wiring.law.steps or selective(batch) else 256)
     return not (few or many or goes_forward(batch, most_parameters=1))
 

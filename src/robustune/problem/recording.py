@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +41,7 @@ class Recorder:
 
     def samples(self, theta: np.ndarray, steps: int, h: float = 0) -> np.ndarray:
         """Shape (plants, cases, steps + 1, channels)."""
+        self.wiring.require_no_events("A plot of responses")
         shape = len(self.wiring.names), self.cases.total, steps + 1, sum(self.sizes)
         purpose = f"A record of {shape[0] * shape[1]:,} × {steps:,} steps"
         require_memory(8.0 * np.prod(shape, dtype=float), purpose, "Shorten the duration.")
@@ -91,17 +93,18 @@ def _resumed(loop: ClosedLoop, k: Array, z: Array) -> Any:
 
 def _sample(loop: ClosedLoop, k: Array, z: Any, h: Array) -> tuple[Any, Array]:
     """The next state, and the probes' values at this one."""
+    loop = replace(loop, now=k * h)
     a = loop.act(k, z)
     if loop.ports.dt:
         s = loop.seen(k, z, a, following := loop.advance(k, z, a))
         return following, loop.probed(s, s.end)
     flat, state_of = ravel_pytree(z)
 
-    def rates(_: Any, flat: Array) -> Array:
-        return ravel_pytree(loop.advance(k, state_of(flat), loop.act(k, state_of(flat))))[0]
+    def rates(t: Array, flat: Array) -> Array:
+        return ravel_pytree(replace(loop, now=t).rates(state_of(flat))[0])[0]
 
-    following = state_of(runge_kutta(rates, 0.0, flat, h))
-    s = loop.seen(k, z, a, following)._replace(t=k * h)
+    following = state_of(runge_kutta(rates, loop.now, flat, h))
+    s = loop.seen(k, z, a, following)
     return following, loop.probed(s, s.end)
 
 

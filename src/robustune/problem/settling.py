@@ -22,6 +22,7 @@ class Loops(NamedTuple):
     radii: np.ndarray
     costs: np.ndarray  # of one step there
     rests: list[Equilibria]  # for each batch
+    growth: np.ndarray  # the radii or, in continuous time, the poles' largest real parts
 
     def steps_to_scale(self, factor: float) -> float:
         """How long the slowest mode takes to shrink, or the fastest to grow, by this factor."""
@@ -53,13 +54,27 @@ def loops_at(objective: Objective, theta: np.ndarray, steps: int) -> Loops:
         stable[batch.places] = rest.stable.reshape(shape).all(axis=1)
         costs[batch.places] = abs(rest.cost).reshape(shape).max(axis=1)
         radii[batch.places] = np.where(rest.found, rest.growth, np.inf).reshape(shape).max(axis=1)
-    return Loops(stable, radii, costs, rests)
+    tick = _tick(objective)
+    return Loops(
+        stable,
+        np.exp(np.minimum(radii * tick, np.where(radii < np.inf, 700, radii))) if tick else radii,
+        costs * (tick or 1),
+        rests,
+        radii,
+    )
 
 
-def instability(radius: float) -> str:
-    """What is wrong with a loop that is not stable."""
+def _tick(objective: Objective) -> float:
+    """The seconds that count as a step in continuous time; otherwise 0."""
+    return objective.wiring.integrator.tick if objective.wiring.integrator else 0.0
+
+
+def instability(radius: float, continuous: bool = False) -> str:
+    """What is wrong with a loop that is not stable, from its growth."""
     if radius == math.inf:
         return "has no equilibrium with finite poles"
+    if continuous:
+        return f"has a pole with real part {radius:.6g}"
     if radius < 1 + 1e-7:
         return "has a pole on the unit circle, as when the policy cannot see or move an integrator"
     return f"is unstable, with spectral radius {radius:.6g}"
@@ -83,16 +98,18 @@ class Outcome(NamedTuple):
     value: float = math.inf
     steps: int = 0
     plant: int = 0  # the one to blame
-    radius: float = 0.0  # of its loop, if that is not stable
+    radius: float = 0.0  # its loop's growth, if that is not stable
+    tick: float = 0.0
 
     def reason(self, names: list[str]) -> str:
         plant = names[self.plant]
+        span = f"{self.steps * self.tick:g} s" if self.tick else f"{self.steps:,} steps"
         return {
-            Ending.SETTLED: f"the cost settles within {self.steps:,} steps",
-            Ending.UNSTABLE: f"the loop on {plant} {instability(self.radius)}",
+            Ending.SETTLED: f"the cost settles within {span}",
+            Ending.UNSTABLE: f"the loop on {plant} {instability(self.radius, bool(self.tick))}",
             Ending.DIVERGED: f"a trajectory of {plant} diverges",
             Ending.RESTLESS: (
-                f"{plant} has not settled after {self.steps:,} steps: it is in a limit cycle, or "
+                f"{plant} has not settled after {span}: it is in a limit cycle, or "
                 "very slow. Give a duration or a discount"
             ),
             Ending.COSTLY_REST: (
@@ -115,17 +132,16 @@ def settle(
     span: tuple[int, int] = (0, MOST_STEPS),
 ) -> Outcome:
     """The total cost over all time: the horizon doubles, within `span`, until the tail is negligible."""
-    discount = objective.discount
+    discount, tick = objective.discount, _tick(objective)
     # Nothing may move until an input has crossed the longest delay.
     steps = max(span[0], 32, *(2 * batch.state_count for batch in objective.wiring.batches))
     if discount < 1:
-        patience = math.log(1e-12) / math.log(discount)
+        patience = math.log(1e-12) / math.log(discount) / (tick or 1)
     else:
         loops = loops_at(objective, theta, 4096)
         if not loops.stable.all():
-            return Outcome(
-                Ending.UNSTABLE, plant=int(loops.radii.argmax()), radius=loops.radii.max()
-            )
+            worst = int(loops.growth.argmax())
+            return Outcome(Ending.UNSTABLE, plant=worst, radius=loops.growth[worst], tick=tick)
         patience = loops.steps_to_scale(1e12)
     first = earlier = objective.rollouts(theta, steps, bound)
     if earlier.value == math.inf:
@@ -141,7 +157,12 @@ def settle(
         negligible = tail <= _NEGLIGIBLE * np.vdot(objective.weights, abs(later.costs))
         if negligible and (motion < 1e-4 or steps > patience):
             return Outcome(Ending.SETTLED, later.value, steps)
-        if discount == 1 and motion < 1e-9 and steps > patience and tail > 1.99 * last_tail:
+        if (
+            discount == 1
+            and motion < (1e-5 if tick else 1e-9)
+            and steps > patience
+            and tail > 1.99 * last_tail
+        ):
             if (tails <= 1e-24 * steps * objective.weights).all():  # rounding in the equilibrium
                 return Outcome(Ending.SETTLED, later.value, steps)
             plant = _worst(tails)
@@ -149,7 +170,7 @@ def settle(
             ending = Ending.COSTLY_REST if expected > 1e-6 * tails[plant].sum() else Ending.STRANDED
             return Outcome(ending, steps=steps, plant=plant)
         if 2 * steps > span[1]:
-            return Outcome(Ending.RESTLESS, steps=steps, plant=_worst(tails))
+            return Outcome(Ending.RESTLESS, steps=steps, plant=_worst(tails), tick=tick)
         earlier, last_tail = later, tail
 
 

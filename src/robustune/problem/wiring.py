@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -26,6 +26,9 @@ from robustune.problem.draws import Shocks
 from robustune.problem.loop import Member, Probe
 from robustune.problem.noise import Noise
 from robustune.problem.scenario import Cases, Scenario, starts_of
+
+if TYPE_CHECKING:
+    from robustune.problem.continuous.integrator import Integrator
 
 Named = tuple[str, Cost]
 Watched = tuple[
@@ -46,6 +49,7 @@ class Wiring:
         terminals: Sequence[Named] | None = None,
         discounted: bool = False,
         noise: Noise | None = None,
+        events: bool = False,
     ) -> None:
         require_64_bits()
         _check_types(plants, policy, backend)
@@ -59,8 +63,13 @@ class Wiring:
         self.time_varying = [
             n for n, m in zip(self.names, models, strict=True) if m.core.reads_time
         ]
+        self.integrator: Integrator | None = None  # of a continuous cost
+        hybrid = (n for n, m in zip(self.names, models, strict=True) if m.core.events)
+        self.eventful = next((f"{name} has events" for name in hybrid), "")  # why, if it is
+        if not events:
+            self.require_no_events("This")
 
-        self.time_invariant = not (self.time_varying or self.law.time_indexed)
+        self.time_invariant = not (self.time_varying or self.law.time_indexed or self.eventful)
         self.linear_plants = all(plant.is_linear for plant in plants.values())
         choices: dict[str, list[Backend]] = {"native": ["native"], "xla": ["xla"]}
         self.models, self._executors = models, choices.get(backend, ["native", "xla"])
@@ -172,6 +181,13 @@ class Wiring:
                 signal if signal is None or signal.size <= size or not size else signal[-1]
             )
         return self.cases({"scenario": Scenario(**last)}, None, None)
+
+    def require_no_events(self, use: str) -> None:
+        """Whatever looks at an equilibrium, or at a run on a fixed clock, would miss them."""
+        if self.eventful:
+            raise ValueError(
+                f"{use} cannot follow events, and {self.eventful}. Use simulate, or a Problem with a cost."
+            )
 
     def require_steps(self, steps: int) -> None:
         if self.law.steps is not None and steps > self.law.steps:

@@ -74,13 +74,12 @@ class ByRollouts:
             return Evidence(costs)
         loops = loops_at(objective, verdict.theta, verdict.steps or 1024)
         if loops.stable.all() or not verdict.steps:
-            return Evidence(costs, loops.stable, loops.radii)
-        remark = _blame(
-            objective.wiring.names, loops.stable, loops.radii, instability(loops.radii.max())
-        )
+            return Evidence(costs, loops.stable, loops.growth)
+        fault = instability(loops.growth.max(), not objective.wiring.ports.dt)
+        remark = _blame(objective.wiring.names, loops.stable, loops.growth, fault)
         if verdict.converged and 1 + 1e-7 < loops.radii.max() < math.inf:
             remark += _DISCOUNTED if objective.discount < 1 else _TOO_SHORT
-        return Evidence(costs, loops.stable, loops.radii, remark)
+        return Evidence(costs, loops.stable, loops.growth, remark)
 
 
 class ByLyapunov:
@@ -100,11 +99,7 @@ class ByLyapunov:
         stable, growth = np.array([[loop.stable, loop.growth] for loop in loops]).T
         if stable.all():
             return Evidence(costs, stable > 0, growth)
-        fault = (
-            instability(growth.max())
-            if quadratics.discrete
-            else f"has a pole with real part {growth.max():.6g}"
-        )
+        fault = instability(growth.max(), not quadratics.discrete)
         remark = _blame(quadratics.names, stable > 0, growth, fault)
         return Evidence(costs, stable > 0, growth, remark + _DISCOUNTED * verdict.converged)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from robustune.describing import inputs
@@ -9,10 +11,14 @@ from robustune.plants.boxes import box_of, no_derivatives
 from robustune.problem import Problem
 from robustune.tuning.average import ByAverage
 from robustune.tuning.choice import chosen
+from robustune.tuning.continuous import ByIntegration
+from robustune.tuning.factored import factored
 from robustune.tuning.judged import ByGoals, ByMultipliers
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
 from robustune.tuning.result import Result
-from robustune.tuning.run import Run, Verdict
+from robustune.tuning.run import Verdict
+from robustune.tuning.simpler import Simpler
+from robustune.tuning.subspaces import Subspace
 
 _MOST_FOR_MINIMAX = 3000
 _UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
@@ -25,6 +31,9 @@ def tune(
     tolerance: float = 1e-12,
     max_iterations: int | None = None,
     restarts: int | None = None,
+    l1: Any = 0,
+    l2: Any = 0,
+    subspace: Subspace | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
@@ -39,7 +48,11 @@ def tune(
         restarts: How many random starts follow the given one. A linear-quadratic problem tries 2, and
             each adds half as much again to the default `max_iterations`. One with requirements
             tries 2 as well, or up to 8 while a hard one fails.
-        seed: Of those starts.
+        l1: Adds `l1 |θ|` for each free parameter, which makes some exactly zero. It is a number, an
+            array like `problem.theta`, or a dictionary by name. An infinite weight holds a zero.
+        l2: Likewise adds `l2 θ²`.
+        subspace: `simplify.Eigenvectors` or `simplify.PastSteps`, in place of a `method`.
+        seed: Of the random starts.
         progress: Whether a run longer than a second shows its progress, in a terminal.
 
     Ctrl-C ends the run and returns the best policy so far.
@@ -57,18 +70,20 @@ def tune(
         raise ValueError(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )
-    method, kind = chosen(method, objective)
+    method, kind = chosen(method, objective) if subspace is None else _confined(method, subspace)
+    restarts = 0 if subspace and restarts is None else restarts
     restarts = None if restarts is None else inputs.count(restarts, "restarts", 0)
     plan, budget = _planned(problem, kind.most_iterations, restarts, seed)
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     theta = np.clip(parameters.theta, parameters.low, parameters.high)
-    run = Run(
+    run = Simpler(
         kind,
         theta,
         inputs.number(tolerance, "tolerance", positive=True),
         budget,
         progress,
     )
+    run.prefer(problem, l1, l2)
 
     with np.errstate(all="ignore"):
         try:
@@ -86,12 +101,13 @@ def tune(
             evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
     total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
     cost = float(run.best.value if run.best and np.isnan(total) else total)
+    remark = _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
     return Result(
         policy=problem.policy_at(verdict.theta),
         cost=cost,
         converged=verdict.converged,
         stable=None if evidence.stable is None else bool(evidence.stable.all()),
-        status=verdict.status + _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark,
+        status=verdict.status + remark + run.remark(verdict),
         history=tuple(run.history),
         method="minimax" if isinstance(plan, ByGoals) else method,
         plant_costs=evidence.costs,
@@ -101,17 +117,29 @@ def tune(
     )
 
 
+def _confined(method: str, subspace: Subspace) -> tuple[str, Any]:
+    if not isinstance(subspace, Subspace):
+        raise TypeError(
+            f"subspace is {subspace!r}, but it must be simplify.Eigenvectors(n) or PastSteps(n)."
+        )
+    if method not in ("auto", "newton"):
+        raise ValueError(f"method is {method!r}, but a subspace takes Newton steps. Leave it out.")
+    return f"newton in {subspace}", subspace
+
+
 def _planned(problem: Problem, budget: int, restarts: int | None, seed: int) -> tuple[Plan, int]:
     """With its usual number of iterations, from the method's own."""
     plan: Plan = ByRollouts(problem._objective, problem.steps)
+    if problem._integrator:
+        plan = ByIntegration(problem._objective, problem.steps)
     if problem._averages:
         plan = ByAverage(problem._averages)
-    if problem._quadratics:
+    if quadratics := problem._quadratics or factored(problem):
         tries = 2 if restarts is None else restarts
-        plan, budget = ByLyapunov(problem._quadratics, tries, seed), budget + tries * budget // 2
+        plan, budget = ByLyapunov(quadratics, tries, seed), budget + tries * budget // 2
     if problem.combine == "sum" and not problem._demands:
         return plan, budget
-    calm = problem.steps and problem._objective is problem._calm
+    calm = problem.steps and problem._objective is problem._calm and not problem._integrator
     if problem.combine == "sum" and problem.has_cost and calm and not problem.requirements:
         return ByMultipliers(problem), 4 * budget
     if problem._objective.size > _MOST_FOR_MINIMAX:

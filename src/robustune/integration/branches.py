@@ -1,0 +1,201 @@
+"""A function with its branches held, so that it is smooth, and the margins by which they are right.
+
+A step across a saturation or a relay loses its order, and its derivatives miss the movement of the
+crossing. So each comparison, maximum and rounding keeps its `mode` through a step, and the step
+ends where a margin reaches zero.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+# A held branch is read a little beyond its border, where these may have no value.
+_PARTIAL = {"sqrt", "rsqrt", "pow", "log", "log1p", "asin", "acos", "acosh", "atanh"}
+
+
+class Choices:
+    """The branches of one evaluation. Without `given` modes, each follows its own operands."""
+
+    def __init__(self, given: Array | None) -> None:
+        self.given, self.parts = given, list[tuple[Array, Array, Array]]()
+        self._used = 0
+
+    def _mode(self, fresh: Array) -> Array:
+        first, self._used = self._used, self._used + fresh.size
+        if self.given is None:
+            return fresh.astype(float)
+        return self.given[first : self._used].reshape(fresh.shape)
+
+    def positive(self, x: Array, strictly: bool = False) -> Array:
+        mode = self._mode(x > 0 if strictly else x >= 0)
+        self.parts.append((mode, jnp.where(mode > 0, x, -x), 1 - mode))
+        return mode > 0
+
+    def floor(self, x: Array) -> Array:
+        """Two modes add up to it: one moves when x leaves below, and the other above."""
+        down, up = self._mode(jnp.floor(x)), self._mode(jnp.zeros_like(x))
+        below, above = x - (down + up), down + up + 1 - x
+        self.parts.append((down, below, down + jnp.minimum(jnp.floor(below), -1)))
+        self.parts.append((up, above, up - jnp.minimum(jnp.floor(above), -1)))
+        return down + up
+
+    def sign(self, x: Array) -> Array:
+        return jnp.where(self.positive(x), 1.0, -1.0)
+
+    def larger(self, a: Array, b: Array) -> Array:
+        return jnp.where(self.positive(a - b), a, b)
+
+    def smaller(self, a: Array, b: Array) -> Array:
+        return jnp.where(self.positive(b - a), a, b)
+
+    def truncated(self, x: Array) -> Array:
+        return self.floor(x) + ~self.positive(x)
+
+
+_RULES: dict[str, Callable[..., Array]] = {
+    "gt": lambda c, a, b: c.positive(a - b, strictly=True),
+    "ge": lambda c, a, b: c.positive(a - b),
+    "lt": lambda c, a, b: c.positive(b - a, strictly=True),
+    "le": lambda c, a, b: c.positive(b - a),
+    "max": Choices.larger,
+    "min": Choices.smaller,
+    "clamp": lambda c, low, x, high: c.smaller(c.larger(x, low), high),
+    "abs": lambda c, x: c.sign(x) * x,
+    "sign": Choices.sign,
+    "floor": Choices.floor,
+    "ceil": lambda c, x: -c.floor(-x),
+    "round": lambda c, x: c.floor(x + 0.5),
+    "rem": lambda c, a, b: a - b * c.truncated(a / b),
+    "convert_element_type": Choices.truncated,
+}
+
+
+class Reading(NamedTuple):
+    """The guards come first among the modes, each 1 while it is above zero."""
+
+    rates: Array
+    guards: Array
+    modes: Array
+    margins: Array  # at least zero while each mode is right
+    beyond: Array  # what each mode becomes when its margin runs out
+
+
+class Held(NamedTuple):
+    """Of a function `(t, y) -> (rates, guards)`."""
+
+    run: Callable[..., Reading]
+    consts: Sequence[Any]
+
+    @staticmethod
+    def of(fn: Callable[[Array, Array], tuple[Array, Array]], size: int) -> Held:
+        args = jax.ShapeDtypeStruct((), float), jax.ShapeDtypeStruct((size,), float)
+        flat = jax.make_jaxpr(functools.partial(_inlined, jax.make_jaxpr(fn)(*args)))(*args)
+        jaxpr, held = flat.jaxpr, _worth_holding(flat.jaxpr)
+
+        @jax.jit
+        def run(consts: Sequence[Any], t: Array, y: Array, modes: Array | None) -> Reading:
+            count = jaxpr.outvars[1].aval.size
+            sides, choices = (
+                Choices(None if modes is None else modes[part])
+                for part in (slice(count), slice(count, None))
+            )
+
+            def apply(equation: core.JaxprEqn, *operands: Any) -> Any:
+                if id(equation) not in held:
+                    return _bound(equation, *operands)
+                result = _RULES[equation.primitive.name](choices, *map(jnp.asarray, operands))
+                return [result.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
+
+            rates, guards = _evaluated(jaxpr, [*consts, t, y], apply)
+            sides.positive(jnp.asarray(guards), strictly=True)
+            columns = zip(*sides.parts, *choices.parts, strict=True)
+            return Reading(rates, guards, *(jnp.concatenate(c, axis=None) for c in columns))
+
+        return Held(run, flat.consts)
+
+    def __call__(self, t: Array, y: Array, modes: Array | None) -> Reading:
+        return self.run(self.consts, t, y, modes)
+
+    def frozen(self) -> Held:
+        """With no derivative by anything that the function closes over."""
+        return Held(self.run, lax.stop_gradient(self.consts))
+
+
+def _evaluated(jaxpr: core.Jaxpr, args: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [a.val if isinstance(a, core.Literal) else values[a] for a in atoms]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, apply(equation, *read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _bound(equation: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _inlined(program: core.ClosedJaxpr, *args: Any) -> list[Any]:
+    """With its calls opened and each `cond` as a selection, so that every branch is in view."""
+
+    def apply(equation: core.JaxprEqn, *operands: Any) -> Any:
+        name, params = equation.primitive.name, equation.params
+        if name == "jit":
+            return _inlined(params["jaxpr"], *operands)
+        if name == "custom_jvp_call" and _is_a_ramp(params["call_jaxpr"].jaxpr):
+            return _inlined(params["call_jaxpr"], *operands)
+        if name != "cond":
+            return _bound(equation, *operands)
+        which, *given = operands
+        # An idle branch may be NaN, which must not flow back.
+        results = [
+            _inlined(branch, *(jnp.where(which == i, x, lax.stop_gradient(x)) for x in given))
+            for i, branch in enumerate(params["branches"])
+        ]
+        return [lax.select_n(which, *cases) for cases in zip(*results, strict=True)]
+
+    return _evaluated(program.jaxpr, [*program.consts, *args], apply)
+
+
+def _is_a_ramp(jaxpr: core.Jaxpr) -> bool:
+    """As `relu` is. Other functions with rules of their own use branches to stay smooth."""
+    return all(
+        _is_a_ramp(e.params["jaxpr"].jaxpr)
+        if e.primitive.name == "jit"
+        else e.primitive.name in ("max", "min")
+        for e in jaxpr.eqns
+    )
+
+
+def _worth_holding(jaxpr: core.Jaxpr) -> set[int]:
+    """The branches on floats that move with the arguments, and that the results depend on."""
+
+    def variables(atoms: Sequence[Any]) -> set[core.Var]:
+        return {atom for atom in atoms if isinstance(atom, core.Var)}
+
+    needed, fragile, moving, held = variables(jaxpr.outvars), set[Any](), set(jaxpr.invars), set()
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(equation.outvars):
+            needed |= variables(equation.invars)
+            if equation.primitive.name in _PARTIAL or not fragile.isdisjoint(equation.outvars):
+                fragile |= variables(equation.invars)
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name == "stop_gradient" or moving.isdisjoint(variables(equation.invars)):
+            continue
+        moving.update(equation.outvars)
+        if name in _RULES and (result := equation.outvars[0]) in needed and result not in fragile:
+            kinds = [atom.aval.dtype.kind for atom in (equation.invars[0], result)]  # type: ignore[attr-defined]
+            if kinds[0] == "f" and (name != "convert_element_type" or kinds[1] == "i"):
+                held.add(id(equation))
+    return held
