@@ -12,6 +12,7 @@ from robustune import (
     policies,
     requirements,
     robustness,
+    simplify,
 )
 from robustune.analysis import margins, simulate, stability, validate
 from robustune.bellman import dynamic_programming
@@ -46,6 +47,7 @@ __all__ = [
     "requirements",
     "robustness",
     "save",
+    "simplify",
     "simulate",
     "stability",
     "tune",

@@ -78,6 +78,7 @@ CASES = {
     ),
     "mask on one number": (Linear(np.eye(2)).fixed(u0=np.array([False, True])), (2, 2), None),
     "gains a step": (Linear(RNG.normal(size=(5, 1, 2)), u0=RNG.normal(size=(5, 1))), (2, 1), None),
+    "LowRank": (rt.policies.LowRank([1, 2], [0.1, 0.2], np.eye(2, 3)).fixed("P1"), (3, 2), None),
     "Sequence": (Sequence(RNG.normal(size=(25, 2))).bounded(u=(-1, 1)), (1, 2), None),
     "StateSpace": (StateSpace(0.3 * np.eye(2), [1, 2], [0.1, 0.2], Ki=0.1), (1, 1), None),
     "PID": (LIMITED.free("tf"), (1, 1), None),

@@ -80,6 +80,7 @@ def _estimating(cls: Any, **stand_ins: Any) -> Kind:
 
 KINDS = {
     "Linear": _by_name(policies.Linear),
+    "LowRank": _by_name(policies.LowRank),
     "Sequence": _by_name(policies.Sequence),
     "StateSpace": _by_name(policies.StateSpace),
     "PID": replace(

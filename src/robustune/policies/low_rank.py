@@ -40,7 +40,9 @@ class LowRank(Policy):
         """The nearest gain of this rank. `P2` and `P1` are orthonormal, and `Kr` is diagonal."""
         gain, rank = np.atleast_2d(inputs.array(K, "K")), inputs.count(rank, "rank", 1)
         if gain.ndim > 2 or rank > min(gain.shape):
-            raise ValueError(f"K has shape {gain.shape}, but it must be a matrix that can have rank {rank}.")
+            raise ValueError(
+                f"K has shape {gain.shape}, but it must be a matrix that can have rank {rank}."
+            )
         U, sizes, V = np.linalg.svd(gain)
         return LowRank(U[:, :rank], np.diag(sizes[:rank]), V[:rank], u0=u0, y0=y0)
 
@@ -85,7 +87,9 @@ class LowRank(Policy):
         left, _, right = np.linalg.svd(U[:, rank:].T @ wanted.reshape(shape) @ V[rank:].T)
         P2 = np.column_stack([U[:, :rank], U[:, rank:] @ left[:, 0]])
         P1 = np.vstack([V[:rank], right[0] @ V[rank:]])
-        return LowRank(P2, np.diag([*sizes[:rank], 0]), P1, **self._offsets)._but(_ports=self._ports)
+        return LowRank(P2, np.diag([*sizes[:rank], 0]), P1, **self._offsets)._but(
+            _ports=self._ports
+        )
 
     @property
     def _offsets(self) -> dict[str, Any]:
