@@ -112,6 +112,9 @@ KINDS = {
         policies.Nearest, centres=Field.numbers, metric=Field.numbers, periods=Field.numbers
     ),
     "Radial": _local(policies.Radial, normalised=Field.flag, periods=Field.numbers),
+    "Tree": _local(
+        policies.Tree, **dict.fromkeys(("cuts", "branches", "origin", "periods"), Field.numbers)
+    ),
     "Schedule": Kind(
         policies.Schedule,
         policies.Schedule,

@@ -15,6 +15,7 @@ from robustune.policies.polynomial import RST, TransferFunction
 from robustune.policies.schedule import Schedule
 from robustune.policies.sequence import Sequence
 from robustune.policies.state_space import StateSpace
+from robustune.policies.tree import Tree
 
 __all__ = [
     "PID",
@@ -42,4 +43,5 @@ __all__ = [
     "Sum",
     "Timed",
     "TransferFunction",
+    "Tree",
 ]
