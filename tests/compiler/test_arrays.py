@@ -128,3 +128,11 @@ def test_two_batch_axes_and_sums(backend):
 def test_a_missing_primitive_is_named():
     with pytest.raises(compiler.Unsupported, match="svd"):
         compiler.compile(jnp.linalg.svd, (None,))(normal(3, 3))
+
+
+def test_a_lone_item_with_long_rows():
+    def work(A, blocks):
+        by_blocks = blocks @ A.T.reshape(20, 2, 40)
+        return jnp.linalg.solve(A, A[0]), jnp.linalg.cholesky(A @ A.T), by_blocks
+
+    assert_agrees(work, normal(40, 40), normal(20, 3, 2), axes=(None, None), rtol=1e-8, atol=1e-9)

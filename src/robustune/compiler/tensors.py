@@ -175,6 +175,11 @@ class View(Tensor):
     def reshaped(self, shape: Sequence[int]) -> Tensor:
         old, new = ([n for n in s if n != 1] for s in (self.shape, shape))
         if len(old) > 1 and old != new:
+            # With one lane, reading through a stride costs less than a copy.
+            if self.graph.lone and not self.costly and (runs := _runs(self.shape, shape)):
+                return self.view(
+                    shape, lambda index: [ravel(index[run], shape[run]) for run in runs]
+                )
             return super().reshaped(shape)
 
         def source(index: Sequence[Index]) -> list[Index]:
@@ -306,6 +311,19 @@ def ravel(index: Sequence[Index], shape: Sequence[int]) -> Index:
     for i, length in zip(index, shape, strict=True):
         position = position * length + i
     return position
+
+
+def _runs(old: Sequence[int], new: Sequence[int]) -> list[slice] | None:
+    """The new axes that each old one splits into, if that is all that happens."""
+    runs, end = [], 0
+    for length in old:
+        start = end
+        while end < len(new) and math.prod(new[start:end]) < length:
+            end += 1
+        if math.prod(new[start:end]) != length:
+            return None
+        runs.append(slice(start, end))
+    return runs
 
 
 def clamp(position: Index, last: int) -> Index:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from robustune.compiler.lowering import Site, rule
-from robustune.compiler.tensors import Tensor
+from robustune.compiler.tensors import SMALL, Tensor
 
 _LARGEST_UNROLLED = 8
 
@@ -18,7 +18,7 @@ _LARGEST_UNROLLED = 8
 @rule("cholesky")
 def _cholesky(site: Site, a: Tensor) -> list[Tensor]:
     def cholesky(A: Array) -> Array:
-        rows = jnp.arange(len(A))
+        rows = _positions(len(A))
 
         def column(j: Array, L: Array) -> Array:
             rest = A[:, j] - L @ L[j]
@@ -34,20 +34,29 @@ def _cholesky(site: Site, a: Tensor) -> list[Tensor]:
 @rule("lu")
 def _lu(site: Site, a: Tensor) -> list[Tensor]:
     def lu(A: Array) -> tuple[Array, Array, Array]:
-        rows, columns = (jnp.arange(n, dtype=jnp.int32) for n in A.shape)
+        rows, columns = (_positions(n).astype(jnp.int32) for n in A.shape)
 
         def eliminate(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             A, pivots, order = state
             p = jnp.argmax(jnp.where(rows >= j, abs(A[:, j]), -1)).astype(jnp.int32)
 
             def swapped(x: Array) -> Array:
+                if len(x) > _LARGEST_UNROLLED:  # in memory, so only two rows need move
+                    return x.at[j].set(x[p]).at[p].set(x[j])
                 at = rows.reshape(-1, *[1] * (x.ndim - 1))
                 return jnp.where(at < j, x, jnp.where(at == j, x[p], jnp.where(at == p, x[j], x)))
 
             A = swapped(A)
             factors = A[:, j] * (1 / jnp.where(A[j, j] == 0, 1, A[j, j]))
-            reduced = jnp.where(columns == j, factors[:, None], A - jnp.outer(factors, A[j]))
-            A = jnp.where((rows > j)[:, None] & (columns >= j), reduced, A)
+            if len(A) > _LARGEST_UNROLLED:  # a product is added in place
+                below, right = jnp.where(rows > j, -factors, 0), jnp.where(columns > j, A[j], 0)
+                A = (
+                    A.at[:, j].set(jnp.where(rows > j, factors, A[:, j]))
+                    + below[:, None] @ right[None]
+                )
+            else:
+                reduced = jnp.where(columns == j, factors[:, None], A - jnp.outer(factors, A[j]))
+                A = jnp.where((rows > j)[:, None] & (columns >= j), reduced, A)
             return A, pivots.at[j].set(p), swapped(order)
 
         return _for_each(min(A.shape), eliminate, (A, rows[: min(A.shape)], rows))
@@ -63,7 +72,7 @@ def _triangular_solve(site: Site, a: Tensor, b: Tensor) -> list[Tensor]:
 
     def solve(A: Array, B: Array) -> Array:
         A, B = A.T if flipped else A, B if left else B.T
-        columns = jnp.arange(len(A))
+        columns = _positions(len(A))
 
         def substitute(step: Array, X: Array) -> Array:
             i = step if forward else len(A) - 1 - step
@@ -82,6 +91,11 @@ def _linear_solve(site: Site, *operands: Tensor) -> list[Tensor]:
     first = counts.matvec + counts.vecmat
     args = [*operands[first : first + counts.solve], *operands[sum(counts) :]]
     return site.lowering.call(site.params["jaxprs"].solve, args)
+
+
+def _positions(count: int) -> Array:
+    """Cut from a range too long to be scalars, so that work on a long row stays a loop."""
+    return jnp.arange(count if count <= 32 else max(count, SMALL + 1))[:count]
 
 
 def _for_each(count: int, step: Callable[[Array, Any], Any], state: Any) -> Any:

@@ -84,7 +84,9 @@ def _tiled(site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node])
     (groups, rows, depth), columns = a.shape, b.shape[1]
     shape = (groups, rows, columns)
     graph.has_tiles = True
-    if depth <= 2:  # all loads and stores, so run along the rows
+    if graph.lone and depth <= 4 and columns >= 16:
+        height, width = min(rows, 4), 1  # a plain loop along the rows, which LLVM vectorises
+    elif depth <= 2:  # all loads and stores, so run along the rows
         height, width = 1, 16
     elif min(rows, columns) == 1:
         height = width = 8
