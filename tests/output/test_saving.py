@@ -131,6 +131,7 @@ CASES = {
         None,
     ),
     "Nearest": (Nearest(np.eye(3, 2), [1, 2, 3], metric=[1, 2], periods=[None, 7]), (2, 1), None),
+    "Features": (rt.policies.Features([1, 2, 3], [("sin", 0), ("*", 0, 1)], y0=2), (1, 1), None),
     "Tree": (rt.policies.Tree([[1, 2, 0]], [[-2, -1]], [1, 2], 1, origin=[0, 1]), (2, 1), None),
     "Radial": (Radial(np.eye(3, 2), [1, 2], 1, 1, normalised=False).free("widths"), (2, 2), None),
 }

@@ -61,6 +61,11 @@ def _lines(given: Field) -> list[np.ndarray | None]:
     return list(map(_optional(Field.numbers), given.items()))
 
 
+def _terms(given: Field) -> list[tuple[Any, ...]]:
+    rows = (term.items() for term in given.items())
+    return [(*(x.text() for x in row[:1]), *(x.count() for x in row[1:])) for row in rows]
+
+
 def _local(cls: Any, **options: Callable[[Field], Any]) -> Kind:
     return _by_name(cls, **options, limits=_optional(_limits))
 
@@ -112,6 +117,7 @@ KINDS = {
         policies.Nearest, centres=Field.numbers, metric=Field.numbers, periods=Field.numbers
     ),
     "Radial": _local(policies.Radial, normalised=Field.flag, periods=Field.numbers),
+    "Features": _local(policies.Features, terms=_terms, y0=Field.numbers),
     "Tree": _local(
         policies.Tree, **dict.fromkeys(("cuts", "branches", "origin", "periods"), Field.numbers)
     ),

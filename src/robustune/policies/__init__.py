@@ -3,6 +3,7 @@
 from robustune.policies.centres import Nearest, Radial
 from robustune.policies.composed import Cascade, On, Stack, Sum
 from robustune.policies.dynamic import Dynamic, Recurrent
+from robustune.policies.features import Features
 from robustune.policies.function import Function, Network
 from robustune.policies.grids import Cells, Grid
 from robustune.policies.linear import Linear
@@ -23,6 +24,7 @@ __all__ = [
     "Cascade",
     "Cells",
     "Dynamic",
+    "Features",
     "Function",
     "Grid",
     "KalmanFilter",
