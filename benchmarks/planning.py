@@ -7,7 +7,6 @@ Each peer is tried in several settings, and its fastest that reaches the same op
 """
 
 import contextlib
-import itertools
 import os
 import runpy
 import sys
@@ -109,24 +108,28 @@ def swing_up():
     import casadi
 
     guess, P = swing.three_swings(), rt.lqr(swing.PLANT, swing.COST).P
-    xs = [casadi.SX.sym("x", 2) for _ in guess]
-    variables, gaps, cost = [], [xs[0]], casadi.bilin(P, xs[-1] - TOP, xs[-1] - TOP)
-    for x, later in itertools.pairwise(xs):
-        following, stage = pendulum_in_casadi(x, u := casadi.SX.sym("u"), 1)
-        variables, cost = [*variables, x, u], cost + stage
-        gaps.append(later - following)
-    gaps[:2] = gaps[1], gaps[0]  # Fatrop wants each stage's dynamics ahead of its constraints
-    nlp = {"x": casadi.vertcat(*variables, xs[-1]), "f": cost, "g": casadi.vertcat(*gaps)}
+    x, u = casadi.SX.sym("x", 2), casadi.SX.sym("u")
+    step = casadi.Function("step", [x, u], pendulum_in_casadi(x, u, 1)).map(swing.STEPS)
+    variables = casadi.MX.sym("variables", 3 * swing.STEPS + 2)
+    stages, last = casadi.reshape(variables[:-2], 3, -1), variables[-2:]
+    following, costs = step(stages[:2, :], stages[2, :])
+    gaps = casadi.horzcat(stages[:2, 1:], last) - following
+    nlp = {
+        "x": variables,
+        "f": casadi.sum2(costs) + casadi.bilin(P, last - TOP, last - TOP),
+        # Fatrop wants each stage's dynamics ahead of its constraints.
+        "g": casadi.vertcat(gaps[:, 0], variables[:2], casadi.vec(gaps[:, 1:])),
+    }
     first = casadi.DM(np.pad(guess, ((0, 0), (0, 1))).ravel()[:-1])
     options = {
         "structure_detection": "auto",
-        "equality": [True] * 2 * len(gaps),
+        "equality": [True] * 2 * len(guess),
         "print_time": False,
     }
     compiled = {
         "jit": True,
         "compiler": "shell",
-        "jit_options": {"flags": ["-O1", "-march=native"]},
+        "jit_options": {"flags": ["-O3", "-march=native"]},
     }
 
     def peer(**more):
@@ -140,7 +143,7 @@ def swing_up():
         return lambda: (solve()[0], count)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        peers = {"Fatrop": peer(), "Fatrop with compiled functions": peer(**compiled)}
+        peers = {"Fatrop": peer(expand=True), "Fatrop with compiled functions": peer(**compiled)}
         race("Swing-up", swing.swing_up(), {"guess": guess}, peers)
         peers.clear()
 

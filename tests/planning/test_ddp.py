@@ -72,7 +72,7 @@ def test_the_swing_up_and_its_gains(backend):
     assert_allclose(result.gains[-1], [[9.637054, 2.490313]], rtol=1e-4)
     assert result.iterations == len(result.history) < 10
     assert result.history[-1].cost == pytest.approx(result.cost, rel=1e-14)
-    assert result.stable is None and "Converged" in repr(result)
+    assert result.status == "converged" and result.stable is None and "Converged" in repr(result)
 
 
 def test_gains_are_the_optimums_slope_and_hold_another_plant():
@@ -121,7 +121,7 @@ def test_a_linear_problem_takes_one_step_to_riccatis_gains_on_every_state():
         _ = result.feedback
 
 
-def test_one_sequence_for_unlike_plants_scenarios_weights_and_a_discount(backend):
+def test_one_sequence_for_unlike_plants_scenarios_weights_and_a_discount():
     def bent(t, x, u, gain):
         return A @ jnp.sin(x) + gain * B @ jnp.tanh(u[:2]) + 0.01 * t + u[2]
 
@@ -138,17 +138,16 @@ def test_one_sequence_for_unlike_plants_scenarios_weights_and_a_discount(backend
         terminal=lambda s: jnp.cosh(s.x[0]),
         weights=[[1, 2], [0.5, 1], [3, 0]],
         discount=0.9,
-        backend=backend,
     )
     result = ddp(problem)
-    assert_is_a_minimum(problem.but(backend="native"), result)
+    assert_is_a_minimum(problem, result)
     assert result.gains is None and result.iterations < 10
     for i in (1, 2):
         run = rt.simulate(
             problem.plants[i], result.policy, scenario=problem.scenarios[1], duration=12
         )
         assert_allclose(result.trajectory(i, 1).x, run.x, atol=1e-12)
-    alone = problem.but(plants=[delayed], weights=[[0.5, 1]], policy=result.policy, backend="auto")
+    alone = problem.but(plants=[delayed], weights=[[0.5, 1]], policy=result.policy)
     assert_allclose(result.plant_costs[1], alone.evaluate(order=0).value)
 
 
@@ -240,10 +239,11 @@ def test_the_step_within_a_box(n, seed):
 
 
 def test_a_plants_saturation_is_found_as_a_limit_unless_the_cost_wants_more():
-    saturated = linear(plants=[rt.Plant.linear(A, B, dt=1).with_saturation((-1, 1))])
+    plain = scalar(1.02, 70, Quadratic(1, 0.1))
+    saturated = plain.but(plants=[plain.plants[0].with_saturation((-0.5, 0.5))])
     result = ddp(saturated)
     assert result.converged
-    assert_allclose(result.cost, ddp(linear(), limits=(-1, 1)).cost)
+    assert_allclose(result.cost, ddp(plain, limits=(-0.5, 0.5)).cost)
     greedy = ddp(saturated.but(cost=Quadratic(0, 1, u_goal=2)))
     assert_allclose(greedy.policy.u, 2)
 
@@ -284,23 +284,28 @@ def test_constraints_match_slsqp():
     assert result.met and rt.validate(problem.but(policy=result.policy)).holds
     assert_allclose(result.multipliers[2][1, 0], -wanted.multipliers[:2], rtol=1e-4)
     assert result.multipliers[3] is None and not result.multipliers[2][0].any()
-    hopeless = ddp(problem, limits=(-0.01, 0.01))
-    assert not hopeless.converged and not hopeless.met
-    assert "constraints[2] is missed by" in hopeless.status and "on plants[1]" in hopeless.status
+
+
+def test_a_constraint_that_cannot_be_met_is_named():
+    rule = constraints.Terminal(lambda s: s.x, equals=3)
+    result = ddp(scalar(0.5, 70, Quadratic(1, 1), constraints=[rule]), limits=(-1, 1))
+    assert not result.converged and not result.met
+    assert "constraints[0] is missed by 1 at step 70 on plants[0]" in result.status
 
 
 def test_limits_on_a_shared_affine_policy_hold_on_every_trajectory():
-    problem = linear(policy=Linear(np.zeros((STEPS, 2, 3))), starts=np.eye(3))
-    result = ddp(problem, limits=(-0.5, 0.5))
-    assert result.converged
-    assert_allclose(max(abs(result.trajectory(0, i).u).max() for i in range(3)), 0.5, atol=1e-8)
-    alone = [ddp(linear(starts=[start]), limits=(-0.5, 0.5)).cost for start in np.eye(3)]
-    assert_allclose(result.cost, sum(alone), rtol=1e-6)
+    policy = Linear(np.zeros((70, 1, 1)), u0=np.zeros((70, 1))).free("u0")
+    single = scalar(1.02, 70, Quadratic(1, 0.1))
+    result = ddp(single.but(policy=policy, starts=[[1], [-2]]), limits=(-0.5, 0.5))
+    assert result.converged and result.met
+    assert_allclose([result.trajectory(0, i).u[0, 0] for i in (0, 1)], [-0.5, 0.5], atol=1e-8)
+    alone = [ddp(single.but(starts=[[x]]), limits=(-0.5, 0.5)).cost for x in (1, -2)]
+    assert_allclose(result.cost, sum(alone), rtol=1e-7)
 
 
 def test_the_first_rollout_overflows():
     result = ddp(scalar(1.5, 2000, Quadratic(1, 1)))
-    assert result.converged
+    assert result.converged and "needs feedback" in result.status
     assert_allclose([result.cost, result.gains[0].item()], [2.63019932, 1.08679955], rtol=1e-8)
 
 
@@ -364,6 +369,8 @@ def test_jumps_and_nan_are_not_called_converged():
             "outside",
         ),
         ({"cost": lambda s: jnp.sum(s.params["u"] ** 2)}, {}, "reads the policy's parameters"),
+        ({"noise": rt.Noise(start=1)}, {}, "without noise"),
+        ({"plants": [rt.Plant.linear(A, B, dt=0)], "policy": Linear(B.T)}, {}, "continuous"),
         ({"combine": "worst"}, {}, "combine='worst'"),
         ({"requirements": [Overshoot(10)]}, {}, "cannot meet `requirements`"),
         ({"starts": np.ones((300, 3))}, {}, "900 states"),

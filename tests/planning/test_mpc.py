@@ -131,9 +131,48 @@ def test_no_offset_from_one_sensor_under_a_load_with_a_spare_input():
 
     mpc = MPC([plant(1), plant(1.3)], Quadratic(1, 0.1, goal=[2, 0]), horizon=0.5, offset_free=1)
     scenario = rt.Scenario(start=[0, 1], disturbance=0.7)
+    run = rt.simulate(plant(0.8), mpc, scenario=scenario, duration=40)
+    assert_allclose(run.x[-1], [2, 0], atol=1e-6)
+    assert abs(run.u[-1]).max() < 2
+
+
+def test_no_offset_in_awkward_units():
+    def plant(gain):  # metres as 1e-6, newtons as 1e5
+        return rt.Plant.linear([[1, 0.1], [0, 0.9]], gain * 1e-11 * B, [1, 0], dt=0.1)
+
+    mpc = MPC(plant(1), Tracking(1e22, 0.1), horizon=1, offset_free=True)
+    run = rt.simulate(plant(1.2), mpc, scenario=rt.Scenario(reference=1e-6), duration=25)
+    assert_allclose(run.y[-1], 1e-6, rtol=1e-7)
+
+
+def test_a_nonlinear_sensor_with_more_outputs_than_it_needs():
+    def sensor(t, x, w, params):
+        return jnp.array([jnp.sin(x[0]), jnp.cos(x[0])])
+
+    plant = rt.Plant(pendulum, dt=0.05, nx=2, nu=1, observe=sensor)
+    mpc = MPC(plant, Tracking(1, 0.01), horizon=0.2, at=[np.pi, 0])
+    scenario = rt.Scenario(start=[2.9, 0], reference=[0, -1])
     assert_allclose(
-        rt.simulate(plant(0.8), mpc, scenario=scenario, duration=30).x[-1], [2, 0], atol=1e-6
+        rt.simulate(plant, mpc, scenario=scenario, duration=10).x[-1], [np.pi, 0], atol=1e-5
     )
+
+
+def test_a_cost_on_the_change_of_input_is_the_regulator_that_remembers_it():
+    mpc = MPC(MASS, Quadratic(1) + (lambda s: (s.u - s.memory) @ (s.u - s.memory)), horizon=0.2)
+    joined = np.block([[A, B], [0, 0, 1]]), np.vstack([B, 1])
+    K = riccati(*joined, np.diag([1.0, 1, 0]), np.eye(1))[1]
+    assert_allclose(mpc.step([1, 0], applied=0.3), 0.3 - K @ [1, 0, 0.3])
+    before = mpc.last.u[0]
+    assert_allclose(mpc.step([0.5, 1]), before - K @ [0.5, 1, before])
+
+
+def test_the_models_own_rate_limit_and_saturation_are_kept_as_constraints():
+    plant = MASS.with_rate_limit(5).with_saturation((-1, 1))
+    mpc = MPC(plant, COST, horizon=1)
+    run = rt.simulate(plant, mpc, start=[2, 0], duration=4)
+    assert all(step.converged for step in run.decisions)
+    assert_allclose(run.u[:3, 0], [-0.5, -1, -1], atol=1e-7)
+    assert abs(np.diff(run.u[:, 0])).max() <= 0.5 + 1e-15
 
 
 def test_with_noise_it_is_the_lqg_controller():

@@ -14,6 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from robustune.compiler import Loops
+from robustune.planning.lines import Lines
 from robustune.problem.loop import ClosedLoop
 
 
@@ -47,6 +48,7 @@ class Course:
     weight: Callable[[Array], Any]  # of step k's cost
     steer: Callable[[Array, Array, Array], Array] | None
     watch: Callable[[Any], Array]  # the constrained values, of a `Step` or an `End`
+    lines: Lines
     forward_only: bool  # JAX cannot run a `while_loop` backwards
 
     @functools.cached_property
@@ -57,7 +59,7 @@ class Course:
         return self._flat_start[0]
 
     def lifted(self, x: Array) -> Array:
-        return ravel_pytree(self.loop.member.model.lift(x))[0]
+        return ravel_pytree((self.loop.member.model.lift(x), self.loop.law.memory))[0]
 
     def state(self, z: Array) -> Any:
         return self._flat_start[1](z)
@@ -74,7 +76,11 @@ class Course:
     def advance(self, k: Array, z: Array, u: Array) -> Array:
         loop, model = self.loop, self.loop.member.model
         following = model.step(jnp.int64(0), loop.time(k), self.state(z)[0], u, loop.w(k))
-        return ravel_pytree(model.realigned(following))[0]
+        return ravel_pytree((model.realigned(following), self._memory(u)))[0]
+
+    def _memory(self, u: Array) -> Any:
+        """A law may remember the last input, and nothing else."""
+        return u if np.size(self.loop.law.memory) else ()
 
     def cost(self, k: Array, z: Array, u: Array, following: Array) -> Array:
         return self.loop.outputs(k, self.state(z), (u, ()), self.state(following))
@@ -98,18 +104,23 @@ class Course:
         return self._expand(lambda xi: self.stage(k, xi[:n], xi[n:]), jnp.append(z, u), pull)
 
     def expansion(self, k: Array, z: Array, c: Array, pull: Pull) -> Expansion:
-        """In ξ = (z, c), factored through u so that the plant is not differentiated by each choice."""
-        n, xi = len(z), jnp.append(z, c)
-        following, F_T, gradient, H = self.open_expansion(k, z, self.input(k, z, c), pull)
+        """In ξ = (z's active states, c). Factored through u, so the plant is not differentiated by c."""
+        active = self.lines.taken(z)
+        n, xi = len(active), jnp.append(active, c)
+        following, F_T, gradient, H = self._expand(
+            lambda xi: self.stage(k, self.lines.put(z, xi[:n]), xi[n:]),
+            jnp.append(active, self.input(k, z, c)),
+            pull,
+        )
         if self.steer is None:
             return Expansion(following, F_T, gradient, H)
         H_u = 0.0 if pull.exact is None else pull.exact * (gradient[n:] + F_T[n:] @ pull.V_z)
 
         def steered(xi: Array) -> tuple[Array, Array]:
-            u = self.input(k, xi[:n], xi[n:])
+            u = self.input(k, self.lines.put(z, xi[:n]), xi[n:])
             return jnp.sum(H_u * u), u
 
-        _, (bend, pi_T) = self.derivative(self._gradient(steered), xi)
+        _, (bend, pi_T) = self._derivative(self._gradient(steered), xi)
 
         def closed(rows: Array) -> Array:
             """From rows for (z, u) to rows for (z, c)."""
@@ -121,10 +132,14 @@ class Course:
     def end_expansion(self, k: Array, z: Array, pull: Pull) -> Expansion:
         return self._expand(lambda z: (jnp.zeros_like(z), *self.end(k, z)), z, pull)
 
-    def derivative(self, fn: Callable[[Array], Any], xi: Array) -> tuple[Any, Any]:
+    def _derivative(self, fn: Callable[[Array], Any], xi: Array) -> tuple[Any, Any]:
         """`fn(xi)`, and its derivatives with a row for each entry of `xi`."""
         value, linear = jax.linearize(fn, xi)
         return value, self.loops.each(linear, np.eye(len(xi)))
+
+    def jacobian_T(self, fn: Callable[[Array], Array], xi: Array) -> Array:
+        """With a row for each entry of `xi`. JAX cannot run a `custom_vjp` forwards."""
+        return (jax.jacfwd if self.forward_only else jax.jacrev)(fn)(xi).T
 
     def _gradient(self, fn: Callable[[Array], tuple[Array, Any]]) -> Callable[[Array], Any]:
         return (jax.jacfwd if self.forward_only else jax.grad)(fn, has_aux=True)
@@ -136,7 +151,7 @@ class Course:
                 cost += (pull.exact * pull.V_z) @ following + (pull.exact * pull.force) @ watched
             return cost, results
 
-        (_, (following, _, _)), (H, (F_T, l_xi, C_T)) = self.derivative(
+        (_, (following, _, _)), (H, (F_T, l_xi, C_T)) = self._derivative(
             self._gradient(hamiltonian), xi
         )
         if not len(pull.force):

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import block_diag
 
 from robustune.compiler import Loops
-from robustune.planning.course import Course, Pull
+from robustune.planning.course import Course
+from robustune.planning.lines import Lines
 
 
 class Group(NamedTuple):
@@ -27,19 +26,11 @@ class Group(NamedTuple):
     course: Callable[[Any], Course]
     rows: Any
     members: int
-    states: int
+    lines: Lines
 
-
-class Quadratic(NamedTuple):
-    gradient: Array
-    hessian: Array
-
-
-class Local(NamedTuple):
-    """A step's model in (S, v): Q is its own cost plus the value of the next state."""
-
-    Q: Quadratic
-    own: Quadratic  # its own cost, with only the diagonal of the Hessian
+    @property
+    def states(self) -> int:
+        return self.lines.size
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,7 @@ class Ensemble:
 
         return list(itertools.starmap(over, zip(self.groups, *columns, strict=True)))
 
-    def split(self, S: Array) -> list[Array]:
+    def split(self, S: Any) -> list[Any]:
         """For each group, the rows of S that are its states, with shape (members, states, ...)."""
         return self._parts(S, [group.states for group in self.groups])
 
@@ -100,54 +91,6 @@ class Ensemble:
         ends = self.each(lambda course, z: course.end(jnp.int64(self.steps), z), self.split(S))
         return joined([cost for cost, _ in ends]), joined([watched for _, watched in ends])
 
-    def end_value(self, S: Array, force: Array, stiffness: Array, exact: Any) -> Quadratic:
-        def one(course: Course, z: Array, force: Array, stiffness: Array) -> Any:
-            return course.end_expansion(
-                jnp.int64(self.steps), z, Pull(0 * z, force, stiffness, exact)
-            )
-
-        parts = self.each(one, self.split(S), self.shared_out(force), self.shared_out(stiffness))
-        return Quadratic(
-            jnp.pad(joined([part.gradient for part in parts]), (0, self.parameters)),
-            jnp.pad(_diagonal([part.hessian for part in parts]), (0, self.parameters)),
-        )
-
-    def local(
-        self, k: Array, S: Array, v: Array, V: Quadratic, pull: Pull, expected: Array | None
-    ) -> Local:
-        """V is the value about the state `expected` next; None if that is where this step leads.
-
-        The dynamics are block diagonal, so the work grows with the square of the trajectories.
-        """
-        c, tuned = jnp.append(S[self.states :], v), self.parameters
-
-        def one(course: Course, z: Array, V_z: Array, force: Array, stiffness: Array) -> Any:
-            return course.expansion(k, z, c, Pull(V_z, force, stiffness, pull.exact))
-
-        pulls = self.split(pull.V_z), self.shared_out(pull.force), self.shared_out(pull.stiffness)
-        parts = self.each(one, self.split(S), *pulls)
-        sized = [(part, group.states) for part, group in zip(parts, self.groups, strict=True)]
-
-        def pulled_back(W: Array) -> Array:
-            """F'W, for the derivative F of the next S by (S, v)."""
-            rows = [part.F_T @ own for part, own in zip(parts, self.split(W), strict=True)]
-            by_z, by_c = _gathered(rows, self.groups)
-            by_c = by_c + jnp.pad(W[self.states :], ((0, len(v)), (0, 0))) if tuned else by_c
-            return jnp.concatenate([by_z, by_c])
-
-        gradient = jnp.concatenate(_gathered([part.gradient for part in parts], self.groups))
-        H_zz = _diagonal([part.hessian[:, :n, :n] for part, n in sized])
-        H_zc, H_cc = _gathered([part.hessian[:, :, n:] for part, n in sized], self.groups)
-        H = jnp.block([[H_zz, H_zc], [H_zc.T, H_cc]])
-        V_S = V.gradient
-        if expected is not None:
-            gap = joined([part.following for part in parts]) - expected[: self.states]
-            V_S = V_S + V.hessian[:, : self.states] @ gap
-        Q = Quadratic(
-            gradient + pulled_back(V_S[:, None])[:, 0], H + pulled_back(pulled_back(V.hessian).T)
-        )
-        return Local(Q, Quadratic(gradient, diagonal_of(H)))
-
 
 def over_steps(step: Callable[..., Any], first: Any, rows: Any, reverse: bool = False) -> Any:
     """`lax.scan` of `step(k, carry, row)`. A table of the numbers k would get the loop unrolled."""
@@ -171,26 +114,9 @@ def joined(parts: Sequence[Array]) -> Array:
 
 
 def diagonal_of(M: Array) -> Array:
-    return M.ravel()[:: len(M) + 1]
+    """Of the last two axes."""
+    return M.reshape(*M.shape[:-2], -1)[..., :: M.shape[-1] + 1]
 
 
 def _first(rows: Any) -> Any:
     return rows[0]
-
-
-def _gathered(parts: Sequence[Array], groups: Sequence[Group]) -> tuple[Array, Array]:
-    """From each trajectory's rows for (z, c): those for z one after another, and the sum for c."""
-    sized = [(part, group.states) for part, group in zip(parts, groups, strict=True)]
-    by_z = [part[:, :n].reshape(len(part) * n, *part.shape[2:]) for part, n in sized]
-    return jnp.concatenate(by_z), sum(part[:, n:].sum(0) for part, n in sized)  # type: ignore[return-value]
-
-
-def _diagonal(stacks: Sequence[Array]) -> Array:
-    """The block-diagonal matrix of every block in these stacks."""
-
-    def spread(blocks: Array) -> Array:
-        members, n, _ = blocks.shape
-        own = np.eye(members, dtype=bool)[:, None, :, None]
-        return jnp.where(own, blocks[:, :, None, :], 0.0).reshape(members * n, members * n)
-
-    return block_diag(*map(spread, stacks))

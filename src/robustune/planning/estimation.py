@@ -14,7 +14,7 @@ from robustune.planning.course import Course
 from robustune.planning.ensemble import diagonal_of
 from robustune.plants.models import LinearEquations
 
-_EXACT = 1e-12  # a sensor's variance, as a share of the prediction's, if no noise is given
+_EXACT = 1e-12  # a sensor's variance, as a share of the largest prediction's, at the least
 
 
 class Estimate(NamedTuple):
@@ -42,10 +42,10 @@ def predicted(course: Course, own: Estimate, u: Array, noise: Covariances | None
     def step(xi: Array) -> Array:
         return _disturbed(course, xi[n:], noise).advance(k, jnp.append(xi[:n], own.z[n:]), u)
 
-    z, rows = course.derivative(step, _with_disturbances(own, noise))
-    A_T, G_T = rows[:n, :n], rows[n:, :n]
+    xi = _with_disturbances(own, noise)
+    A_T, G_T = jnp.split(course.jacobian_T(lambda xi: step(xi)[:n], xi), [n])
     added = np.eye(n) if noise is None else G_T.T @ noise.process @ G_T
-    return own._replace(z=z + own.drift, P=A_T.T @ own.P @ A_T + added)
+    return own._replace(z=step(xi) + own.drift, P=A_T.T @ own.P @ A_T + added)
 
 
 def corrected(
@@ -57,13 +57,14 @@ def corrected(
     def output(xi: Array) -> Array:
         return _disturbed(course, xi[n:], noise).y(jnp.int64(0), jnp.append(xi[:n], own.z[n:]))
 
-    expected, rows = course.derivative(output, _with_disturbances(own, noise))
-    C_T, H_T, error = rows[:n], rows[n:], jnp.where(seen, y - expected, 0.0)
+    xi = _with_disturbances(own, noise)
+    C_T, H_T = jnp.split(course.jacobian_T(output, xi), [n])
+    error = jnp.where(seen, y - output(xi), 0.0)
     CP = C_T.T @ own.P
     spread = CP @ C_T
     if noise is not None:
         spread += noise.measurement + H_T.T @ noise.process @ H_T
-    spread += np.eye(len(y)) * (_EXACT * diagonal_of(spread) + 1e-200)
+    spread += np.eye(len(y)) * (_EXACT * diagonal_of(spread).max() + 1e-200)
     L_T, _ = box.solve(spread, CP, seen)
     P = own.P - L_T.T @ CP
     return own._replace(z=own.z.at[:n].add(error @ L_T), P=(P + P.T) / 2), error

@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array
 
 from robustune.compiler import Loops
+from robustune.planning import members
 from robustune.planning.ensemble import Ensemble, Group
+from robustune.planning.lines import Lines
 from robustune.planning.members import Leaves
 from robustune.planning.targets import Foreseen
 from robustune.policies.policy import Limits
@@ -106,18 +108,20 @@ def models(
 ) -> Ensemble:
     """Each on its own, with a weight of 1. `start` is a nominal state, or None for zero."""
 
-    def course(batch: Batch, shared: Any, row: Any) -> Foreseen:
+    def course(batch: Batch, lines: Lines, shared: Any, row: Any) -> Foreseen:
         member, params = batch.member(shared, row[0]), wiring.parameters.policy.params
         loop = Later(member, wiring.law, wiring.ports, params, Cases(start, r), elapsed=elapsed)
         forward_only = "while" in batch.primitives
-        return Foreseen(loops, loop, lambda k: 1.0, None, lambda s: jnp.zeros(0), forward_only)
+        return Foreseen(
+            loops, loop, lambda k: 1.0, None, lambda s: jnp.zeros(0), lines, forward_only
+        )
 
     groups = [
         Group(
-            functools.partial(course, batch, own.shared),
-            (own.own, batch.places),
+            functools.partial(course, batch, lines := members.lines(wiring, batch), own.shared),
+            (own.own, own.places),
             len(batch.places),
-            batch.first.model.state_count,
+            lines,
         )
         for batch, own in zip(wiring.batches, leaves, strict=True)
     ]

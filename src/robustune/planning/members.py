@@ -13,6 +13,7 @@ from jax import Array
 from robustune import compiler
 from robustune.costs.cost import End, Step
 from robustune.describing.snapshot import Snapshot, snapshot
+from robustune.planning.lines import Lines
 from robustune.planning.prices import FEASIBLE, Ranges
 from robustune.plants.actuators import Delayed, Saturated
 from robustune.policies.policy import Limits
@@ -29,10 +30,12 @@ class Leaves(NamedTuple):
 
     shared: Sequence[Any]
     own: Sequence[Any]
+    places: Any  # as data, so that plants which are all alike still have rows to loop over
 
     @staticmethod
     def of(batch: Batch, copies: int = 1) -> Leaves:
-        return Leaves(batch._shared, jax.tree.map(lambda x: x.repeat(copies, 0), batch._own))
+        own = jax.tree.map(lambda rows: rows.repeat(copies, 0), (batch._own, batch.places))
+        return Leaves(batch._shared, *own)
 
 
 class Watch:
@@ -54,7 +57,7 @@ class Watch:
 
     def _snapshots(self, batch: Batch) -> list[Snapshot]:
         core, plant = batch.example.model.core, self.wiring.names[batch.places[0]]
-        s = example_step(core, (), None)
+        s = example_step(core, memory_of(self.wiring), None)
         functions = []
         for name, rule in self.constraints.items():
             args = {"s": s.end if rule.terminal else s}
@@ -76,7 +79,7 @@ class Watch:
         """The values at a step or at the end, with zeros for those that do not apply there."""
 
         def values(s: Any) -> Array:
-            s, parts = s._replace(params=None), [jnp.zeros(0)]
+            s, parts = s._replace(memory=jnp.asarray(s.memory, float), params=None), [jnp.zeros(0)]
             rules = self.constraints.values()
             for rule, fn, early in zip(
                 rules, self._traced[batch], self.needs_input(batch), strict=True
@@ -141,6 +144,21 @@ def reads(fn: Snapshot, kind: Step | End | type[Step] | type[End], *fields: str)
 def plant_order(wiring: Wiring) -> np.ndarray:
     """The plants' places in the user's list, in the order that an ensemble has them."""
     return np.concatenate([batch.places for batch in wiring.batches])
+
+
+def lines(wiring: Wiring, batch: Batch) -> Lines:
+    active, onward = Lines.of([wiring.models[place] for place in batch.places])
+    memory = len(onward) + np.arange(np.size(wiring.law.memory))
+    return Lines(np.append(active, memory), np.append(onward, memory))
+
+
+def memory_of(wiring: Wiring) -> Any:
+    """One array whatever the law, so that each field of `s` is one argument of a snapshot."""
+    return np.zeros(np.size(wiring.law.memory))
+
+
+def state_total(wiring: Wiring) -> int:
+    return sum(len(batch.places) * lines(wiring, batch).size for batch in wiring.batches)
 
 
 def saturation(wiring: Wiring) -> Limits | None:

@@ -19,6 +19,7 @@ from robustune.planning.decision import Decision, MPCWarning
 from robustune.planning.forecast import Horizon
 from robustune.planning.members import Leaves, Watch
 from robustune.planning.receding import Receding, Setting
+from robustune.planning.remembering import Remembering, without_rate_limit
 from robustune.plants import Plant
 from robustune.policies.policy import Limits, Ports
 from robustune.problem import arguments
@@ -27,6 +28,7 @@ from robustune.problem.noise import Noise
 from robustune.problem.open_loop import _Idle
 from robustune.problem.scenario import nominal_state
 from robustune.problem.wiring import Wiring, require_sampled
+from robustune.requirements.constraints import Path
 
 
 class MPC:
@@ -78,7 +80,8 @@ class MPC:
         backend: str = "auto",
     ) -> None:
         self.plants = plants = tuple(plants) if isinstance(plants, Iterable) else (plants,)
-        require_sampled(named := arguments.plants(plants))
+        bare, most_change = without_rate_limit(plants)
+        require_sampled(named := arguments.plants(bare))
         valued = isinstance(terminal, str)
         if valued and terminal not in ("lqr", "learned"):
             raise ValueError(
@@ -97,21 +100,26 @@ class MPC:
         if at is not None and start is not None and at.size != start.size:
             raise ValueError(f"at has {counted(at.size, 'number')}, but start has {start.size}.")
         size = None if start is None else start.size
-        wiring = Wiring(named, _Idle(()), size, backend, costs, terminals)
+        hard = {name: rule for name, rule in rules.items() if rule.penalty is None}
+        if most_change is not None:
+            hard["the rate limit"] = Path(
+                lambda s: s.u - s.memory, low=-most_change, high=most_change
+            )
+        wiring = Wiring(named, Remembering(()), size, backend, costs, terminals)
+        if not (preparing.costs_read(wiring, "memory") or Watch(wiring, hard).reads("memory")):
+            wiring = Wiring(named, _Idle(()), size, backend, costs, terminals)  # with fewer states
         wiring.require_startable(0 if start is None else start, "start")
         self.ports: Ports = wiring.ports
 
         span = _horizon(wiring, horizon, free, shared, Limits.of(limits))
         prior = arguments.weights(weights, len(plants), 1)[members.plant_order(wiring), 0]
-        watch = Watch(wiring, {name: x for name, x in rules.items() if x.penalty is None})
-        states = sum(model.state_count for model in _models(wiring)) + span.parameters
+        watch = Watch(wiring, hard)
+        states = members.state_total(wiring) + span.parameters
         members.require_room(states, span.branches * span.nu, span.steps, "Use fewer models.")
         self._follows = preparing.costs_read(wiring, "r") or watch.reads("r")
-        varies = self._follows or bool(wiring.time_varying) or preparing.costs_read(wiring, "t")
-        fading, retained = (
-            _fading(adapt, "adapt", span, self.dt),
-            _fading(offset_free, "offset_free", span, self.dt),
-        )
+        varies = bool(wiring.time_varying) or preparing.costs_read(wiring, "t")
+        fading = _fading(adapt, "adapt", span, self.dt)
+        retained = _fading(offset_free, "offset_free", span, self.dt)
         u_goal = getattr(cost, "u_goal", None)
         self._program = Receding(
             wiring,
@@ -121,6 +129,8 @@ class MPC:
             tolerance=inputs.number(tolerance, "tolerance", positive=True),
             valued=valued,
             learns=valued and terminal == "learned",
+            follows=self._follows,
+            most_change=most_change,
             moving=varies or retained is not None,
             fading=fading,
             floor=_floor(floor, len(plants), fading is not None),
@@ -230,10 +240,6 @@ class MPC:
         return (
             f"MPC({counted(span.models, 'model')}, {counted(span.steps, 'step')} of {self.dt:g} s)"
         )
-
-
-def _models(wiring: Wiring) -> list[Any]:
-    return [batch.first.model for batch in wiring.batches for _ in batch.places]
 
 
 def _steps(seconds: Any, dt: float, name: str, least: int, most: float) -> int:

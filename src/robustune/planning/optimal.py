@@ -23,6 +23,10 @@ from robustune.tuning.result import Iteration
 
 _TOO_LARGE = float(Stop.OVERFLOW), float(Stop.UNDEFINED)
 _KINKED = "; the cost or a plant may have a kink there: give a saturation as `limits`, or use tune"
+_FRAGILE = (
+    "; but the plant is so unstable that rounding errors take the policy off its trajectory: it needs "
+    "feedback, such as result.feedback"
+)
 _UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 _PROGRAMS: weakref.WeakKeyDictionary[Problem, dict[Any, Trajectories]] = weakref.WeakKeyDictionary()
 
@@ -53,8 +57,6 @@ def ddp(
         raise ValueError(f"method is {method!r}, but it must be 'ddp' or 'ilqr'.")
     inputs.require_64_bits()
     _require_plannable(problem)
-    if problem._objective is not problem._calm:
-        raise ValueError("ddp plans without noise. Use tune, or problem.but(noise=None).")
     if not (type(tolerance) is float and 0 < tolerance < 1):  # a short solve feels the full check
         tolerance = inputs.number(tolerance, "tolerance", positive=True)
     budget, clips = inputs.count(max_iterations, "max_iterations", 1), Limits.of(limits)
@@ -142,6 +144,13 @@ def _require_plannable(problem: Problem) -> None:
             f"ddp minimises the sum over plants, but the problem has combine={problem.combine!r}. "
             "Use tune."
         )
+    if problem._objective is not problem._calm:
+        raise ValueError("ddp plans without noise. Use tune, or problem.but(noise=None).")
+    if not problem.plants[0].dt:
+        raise ValueError(
+            "ddp plans step by step, but the plants are continuous. Use plant.sampled(dt)."
+        )
+    problem._objective.wiring.require_no_events("ddp")
     if not problem.has_cost:
         raise ValueError("ddp needs a cost to minimise. Give the problem one, such as the effort.")
     if problem.steps is None:
@@ -176,7 +185,7 @@ def _at_the_starts(program: Trajectories, problem: Problem) -> np.ndarray | None
 
 
 def _result(problem: Problem, program: Trajectories, found: Outcome, method: str) -> Planned:
-    wiring, costs = program.wiring, found.figures[2:]
+    wiring, costs = program.wiring, found.figures[3:]
     stop = Stop(int(found.figures[0]))
     history = found.history[1 + program.guessed : int(found.figures[1])].tolist()
     if not program.lone:
@@ -193,6 +202,7 @@ def _result(problem: Problem, program: Trajectories, found: Outcome, method: str
         status += _KINKED * (stop is Stop.STALLED and not all(b.is_smooth for b in wiring.batches))
         status += _UNBOUNDED * (cost < 0)
     sound = stop not in (Stop.OVERFLOW, Stop.UNDEFINED)
+    status += _FRAGILE * bool(sound and found.figures[2] and not program.choices.takes_gains)
     gains, K, errors = found.gains if sound else None, None, None
     if program.choices.takes_gains and gains is not None:
         _, ny, nu = wiring.ports

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from robustune.planning import box
+from robustune.planning import box, joint
 from robustune.planning.course import Pull
-from robustune.planning.ensemble import Ensemble, Quadratic, diagonal_of, over_steps
+from robustune.planning.ensemble import Ensemble, diagonal_of, over_steps
+from robustune.planning.joint import Quadratic
 
 
 class Plan(NamedTuple):
@@ -69,30 +69,29 @@ def backward(
     ensemble: Ensemble, bounds: Any, plan: Plan, force: Array, stiffness: Array, model: Model
 ) -> Change:
     """Minimise the model by dynamic programming. States and choices are damped together."""
-    n = len(plan.last)
 
     def step(k: Array, carry: Any, row: Any) -> Any:
         (V, expected, gain, noise, convex), (S, v, force, stiffness, limits) = carry, row
         pull = Pull(V.gradient, force, stiffness, model.exact)
-        expected = None if model.tether is None else expected
-        (q, Q), own = ensemble.local(k, S, v, V, pull, expected)
-        on_S = model.damping * abs(own.hessian[:n]) + (
-            0.0 if model.tether is None else model.tether
+        q = joint.local(
+            ensemble, k, S, v, V.hessian, pull, None if model.tether is None else expected
         )
-        on_v = model.damping * (abs(own.hessian[n:]) + model.floor)
-        on_v += model.damping * abs(diagonal_of(Q[n:, n:]))
+        on_v = model.damping * (abs(q.l_vv) + model.floor) + model.damping * abs(
+            diagonal_of(q.Q_vv)
+        )
+        Q_vv = _symmetric(q.Q_vv, on_v)
         room = None if limits is None else (limits[0] - v, limits[1] - v)
-        Q_vv, Q_Sv = _symmetric(Q[n:, n:]) + _diag(on_v), Q[:n, n:]
-        shift, K, definite = box.minimum(Q_vv, q[n:], Q_Sv.T, room)
-        V = Quadratic(q[:n] + Q_Sv @ shift, _symmetric(Q[:n, :n] + _diag(on_S) + Q_Sv @ K))
-        gain -= 0.5 * shift @ (q[n:] if limits is None else 2 * q[n:] + Q_vv @ shift)
-        noise += _noise(own.gradient[:n], own.hessian[:n], S)
-        return (V, S, gain, noise, convex & definite), (shift, K)
+        shift, K, definite = box.minimum(Q_vv, q.Q_v, q.Q_vS, room)
+        V = Quadratic(q.Q_S + shift @ q.Q_vS, _symmetric(q.Q_SS + q.Q_vS.T @ K, on_states(q.l_SS)))
+        gain -= 0.5 * shift @ (q.Q_v if limits is None else 2 * q.Q_v + Q_vv @ shift)
+        return (V, S, gain, noise + _noise(q.l_S, q.l_SS, S), convex & definite), (shift, K)
 
-    V = ensemble.end_value(plan.last, force[-1], stiffness[-1], model.exact)
+    def on_states(own: Array) -> Array:
+        return model.damping * abs(own) + (0.0 if model.tether is None else model.tether)
+
+    V = joint.end_value(ensemble, plan.last, Pull(plan.last, force[-1], stiffness[-1], model.exact))
     noise = _noise(V.gradient, diagonal_of(V.hessian), plan.last)
-    on_S = model.damping * abs(diagonal_of(V.hessian))
-    V = V._replace(hessian=V.hessian + _diag(on_S if model.tether is None else on_S + model.tether))
+    V = V._replace(hessian=_symmetric(V.hessian, on_states(diagonal_of(V.hessian))))
     last = V, plan.last, jnp.float64(0), noise, jnp.bool_(True)
     rows = plan.S, plan.v, force[:-1], stiffness[:-1], bounds
     (V, _, gain, noise, convex), (shifts, K) = over_steps(step, last, rows, reverse=True)
@@ -100,7 +99,7 @@ def backward(
     if ensemble.parameters:
         V_p, V_pp = V.gradient[tuned], V.hessian[tuned, tuned]
         on_p = jnp.maximum(model.damping, 1e-9) * (abs(diagonal_of(V_pp)) + model.floor)
-        p, _, definite = box.minimum(V_pp + _diag(on_p), V_p, V_pp[:, :0], None)
+        p, _, definite = box.minimum(_symmetric(V_pp, on_p), V_p, V_pp[:, :0], None)
         gain, convex = gain - 0.5 * V_p @ p, convex & definite
     return Change(shifts, K, p, gain, noise, convex & (gain >= -noise) & jnp.isfinite(gain + noise))
 
@@ -110,10 +109,7 @@ def _noise(slopes: Array, curvatures: Array, S: Array) -> Array:
     return (abs(slopes) + abs(curvatures) * error) @ error
 
 
-def _symmetric(M: Array) -> Array:
-    """From the upper triangle alone, so that a small matrix's lower one is never worked out."""
-    return jnp.where(np.tri(len(M), dtype=bool), M.T, M)
-
-
-def _diag(values: Array) -> Array:
-    return jnp.where(np.eye(len(values), dtype=bool), values, 0.0)
+def _symmetric(M: Array, diagonal: Array) -> Array:
+    """From the upper triangle alone, so that a small lower one is never worked out; plus a diagonal."""
+    rows, columns = (lax.broadcasted_iota(int, M.shape, axis) for axis in (0, 1))
+    return jnp.where(rows > columns, M.T, M + jnp.where(rows == columns, diagonal, 0.0))

@@ -28,9 +28,10 @@ def costs_read(wiring: Wiring, *fields: str) -> bool:
     for batch in wiring.batches:
 
         def everything(s: Step, member: Any = batch.first) -> Any:
+            s = s._replace(memory=s.memory if np.size(wiring.law.memory) else ())
             return sum(term(s) for term in member.cost) + sum(t(s.end) for t in member.terminal)
 
-        s = example_step(batch.example.model.core, (), ())
+        s = example_step(batch.example.model.core, members.memory_of(wiring), ())
         if members.reads(snapshot(everything, "cost", {"s": s}, (), "one number"), Step, *fields):
             return True
     return False
@@ -85,6 +86,7 @@ def first_memory(program: Receding, start: Any, at: Any, K: Any, aims: bool, lqr
                 gains.append(gain)
             found.append(target)
         u = np.concatenate([target.u for target in found]).mean(0)
+    u = u if program.most_change is None else np.zeros(horizon.nu)  # as a rate limit begins
     u = np.clip(u, *horizon.limits) if horizon.limits else u
     p = np.zeros(0)
     if horizon.parameters:
@@ -95,7 +97,7 @@ def first_memory(program: Receding, start: Any, at: Any, K: Any, aims: bool, lqr
     warm = Warm(
         np.zeros((len(v), size)), v, np.zeros((*v.shape, size)), p, multipliers, np.ones(())
     )
-    memory = Memory(u, 0, 0, 0, 0, estimates, found, warm)
+    memory = Memory(u, 0, 0, 0, 0, estimates, found, np.full(horizon.ny, np.nan), warm)
     return jax.tree.map(lambda leaf: np.array(leaf, float), memory)
 
 
@@ -105,11 +107,14 @@ def _rest(
     """The target, whether it was found, and there the derivatives of the step, cost and output."""
     course, k = targets.unlimited(course), program.horizon.steps
     z = course.lifted(jnp.zeros(course.loop.member.model.core.start_size) if at is None else at)
+    if at is not None:  # a cost that tracks is asked to stay there
+        case = course.loop.case._replace(r=course.y(jnp.int64(k), z)[None])
+        course = dataclasses.replace(course, loop=dataclasses.replace(course.loop, case=case))
     first = Target(z, jnp.asarray(program.idle_input), jnp.zeros_like(z), jnp.zeros(z.shape * 2))
     seen = None if program.drifting is None else program.idle_input
     target, found = targets.resting(dataclasses.replace(course, seen_input=seen), k, first)
     _, F_T, _, H = targets.plain_expansion(course, k, target.z, target.u)
-    _, C_T = course.derivative(lambda z: course.y(jnp.int64(k), z), target.z)
+    C_T = course.jacobian_T(lambda z: course.y(jnp.int64(k), z), target.z)
     return target, found, F_T, H, C_T
 
 

@@ -39,8 +39,9 @@ class Prices(NamedTuple):
     def scaled(self, ranges: Ranges, watched: Array, cost: Array) -> Prices:
         """Missing a limit by the value's own size, on one step, costs a twentieth of the plan."""
         size = jnp.maximum(ranges.sizes, abs(watched).max(0))
+        known = (size > 1e-9) & (abs(cost) > 0)  # a plan at rest tells nothing of either
         size = jnp.where(size > 1e-9, size, 1.0)
-        stiffness = 0.1 * jnp.where(abs(cost) > 1e-20, abs(cost), 1.0) / size**2
+        stiffness = 0.1 * jnp.where(known, abs(cost), jnp.maximum(abs(cost), 1.0)) / size**2
         scale = jnp.where(ranges.sizes > 0, ranges.sizes, 1.0)
         most = 1e4 * stiffness * size  # more would be a relic of limits that could not be met
         multipliers = jnp.clip(self.multipliers, -most, most)

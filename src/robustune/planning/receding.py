@@ -45,6 +45,7 @@ class Memory(NamedTuple):
     samples: Any  # how many errors the fading sums hold
     estimates: list[Estimate]
     targets: list[Target] | None
+    aimed_at: Any  # the reference that they were found for
     warm: Warm
 
 
@@ -80,10 +81,12 @@ class Receding:
     tolerance: float
     valued: bool  # whether the targets give a terminal cost
     learns: bool  # whether that follows the solves
-    moving: bool  # whether the targets are found again on each step
+    follows: bool  # whether the targets depend on the reference
+    moving: bool  # or on the time or the drift
     fading: float | None  # of the prediction errors on each step, if the weights adapt
     floor: float
     drifting: float | None  # the share of each correction that joins the drift, if offset-free
+    most_change: np.ndarray | None  # of the input in one step
     idle_input: np.ndarray  # at which an offset-free target's cost is taken
 
     def __call__(
@@ -101,7 +104,7 @@ class Receding:
         if self.drifting is not None:
             drifts = [own.drift for own in now.estimates]
             models = forecast.altered(models, lambda c, _, d: _with(c, drift=d), drifts)
-        aims, found = self._aimed(models, now)
+        aims, found = self._aimed(models, now, r[-1])
         ensemble = self._ensemble(models, aims, weights)
         search = self._solved(ensemble, now, budget, setting)
         plan = search.plan
@@ -113,6 +116,7 @@ class Receding:
         warm = self._shifted(search, inputs, weights, setting)
         u = inputs[0, 0] if horizon.free else weights @ inputs[0]
         solved = now._replace(u=u, failures=0 * now.failures, targets=aims, warm=warm)
+        solved = solved._replace(aimed_at=jnp.where(found, r[-1], jnp.nan))
         following = chosen(failed, self._after_failure(before, setting.first), solved)
         figures = search.stop, search.rounds, jnp.where(failed, jnp.nan, plan.costs.sum()), ~found
         account = Account(
@@ -124,7 +128,10 @@ class Receding:
             search.prices and plan.watched,
             search.prices and search.prices.scale,
         )
-        return following._replace(u=horizon.clipped(following.u), elapsed=now.elapsed + 1), account
+        u = following.u
+        if self.most_change is not None:
+            u = jnp.clip(u, memory.u - self.most_change, memory.u + self.most_change)
+        return following._replace(u=horizon.clipped(u), elapsed=now.elapsed + 1), account
 
     def _estimated(
         self, models: Ensemble, memory: Memory, y: Array, setting: Setting
@@ -137,6 +144,8 @@ class Receding:
             before = estimation.predicted(course, own, memory.u, noise)
             before = chosen(memory.elapsed > 0, before, own)
             before = chosen(_is_finite(before), before, first)
+            if np.size(self.wiring.law.memory):
+                before = before._replace(z=before.z.at[-self.horizon.nu :].set(memory.u))
             after, error = estimation.corrected(course, before, y, noise)
             if self.drifting is not None:
                 drift = after.drift + counts * self.drifting * (after.z - before.z)
@@ -146,7 +155,7 @@ class Receding:
                 after = after._replace(errors=errors)
             return before, after
 
-        noise: Any = setting.noise or [None] * len(models.groups)
+        noise = setting.noise or (None,) * len(models.groups)
         both = models.each(update, memory.estimates, setting.first.estimates, noise)
         return memory._replace(estimates=[before for before, _ in both]), memory._replace(
             estimates=[after for _, after in both],
@@ -154,16 +163,20 @@ class Receding:
             samples=fading * memory.samples + counts,
         )
 
-    def _aimed(self, models: Ensemble, memory: Memory) -> tuple[list[Target] | None, Array]:
+    def _aimed(
+        self, models: Ensemble, memory: Memory, r: Array
+    ) -> tuple[list[Target] | None, Array]:
         """The targets, and whether each was found. One that was not stays as it was."""
-        if not (self.moving and memory.targets):
+        if not ((self.follows or self.moving) and memory.targets):
             return memory.targets, jnp.bool_(True)
+
+        known = False if self.moving else (r == memory.aimed_at).all()
 
         def aim(course: Foreseen, old: Target) -> tuple[Target, Array]:
             course, first = targets.unlimited(course), old
             if self.drifting is not None:  # effort must not be traded against an offset
                 course, first = _with(course, seen_input=self.idle_input), old._replace(u=memory.u)
-            new, found = targets.resting(course, self.horizon.steps, first)
+            new, found = targets.resting(course, self.horizon.steps, first, known)
             return chosen(found, new, old), found
 
         both = models.each(aim, memory.targets)

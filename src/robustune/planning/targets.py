@@ -33,14 +33,17 @@ class Foreseen(Course):
     drift: Any = None
     target: Target | None = None  # for the terminal cost
     tilt: Any = None  # (ξ, the cost's slope there), which is taken off so that ξ is its minimum
-    seen_input: Any = None  # what the cost sees in place of u
+    seen_input: Any = None  # what the cost sees in place of this input and the last
 
     def advance(self, k: Array, z: Array, u: Array) -> Array:
         following = super().advance(k, z, u)
         return following if self.drift is None else following + self.drift
 
     def cost(self, k: Array, z: Array, u: Array, following: Array) -> Array:
-        cost = super().cost(k, z, u if self.seen_input is None else self.seen_input, following)
+        if self.seen_input is not None:
+            u = self.seen_input
+            z = z.at[-len(u) :].set(u) if np.size(self.loop.law.memory) else z
+        cost = super().cost(k, z, u, following)
         if self.tilt is None:
             return cost
         return cost - self.tilt[1] @ (jnp.append(z, u) - self.tilt[0])
@@ -65,31 +68,60 @@ def unlimited(course: Foreseen) -> Foreseen:
     return dataclasses.replace(course, loop=dataclasses.replace(course.loop, member=member))
 
 
-def resting(course: Course, k: int, first: Target) -> tuple[Target, Array]:
+def resting(course: Foreseen, k: int, first: Target, known: Any = False) -> tuple[Target, Array]:
     """By Newton's method on the conditions for a minimum; and whether it got there.
 
-    Where there is a choice, as with spare inputs, it stays near `first`.
+    Where there is a choice, as with spare inputs, it stays near `first`. That may be `known` to serve.
     """
     n, size = len(first.z), len(first.z) + len(first.u)
+    effort: Any = None
+    if course.seen_input is not None and len(first.u) > 1:
+        # All models must measure "near" alike, or they push the spare inputs round for ever.
+        costed = dataclasses.replace(course, seen_input=None)
+        effort = jnp.pad(plain_expansion(costed, k, first.z, first.u).hessian[n:, n:], (n, n))
 
     def improve(state: Any) -> Any:
         count, _, xi, V_z = state
         following, F_T, gradient, H = plain_expansion(course, k, xi[:n], xi[n:])
-        J_T, scale = F_T - jnp.eye(size, n), abs(diagonal_of(H)).max() + 1e-100
-        conditions = jnp.block(
-            [[H / scale + 1e-10 * jnp.eye(size), J_T], [J_T.T, -1e-14 * jnp.eye(n)]]
-        )
-        gap = following - xi[:n]
-        move = jnp.linalg.solve(conditions, -jnp.append((gradient + J_T @ V_z) / scale, gap))
-        there = xi + move[:size]
-        small = (
-            jnp.maximum(abs(move[:size]).max(), abs(gap).max()) <= 1e-7 * abs(there).max() + 1e-12
-        )
-        return count + 1, small, there, V_z + scale * move[size:]
+        J_T = F_T - jnp.eye(size, n)
+        units, scale, conditions = _balanced(H, J_T)
+        conditions += np.diag(np.append(np.full(size, 1e-11), np.full(n, -1e-14)))
+        if effort is not None:
+            weight = effort * units * units[:, None]
+            conditions += 1e-6 * weight / _largest(diagonal_of(weight))
+        residual = units * jnp.append((gradient + J_T @ V_z) / scale, following - xi[:n])
+        move = -jnp.linalg.solve(conditions, residual)
+        there = xi + (units * move)[:size]
+        left = jnp.append(move[:size], residual[size:])
+        small = abs(left).max() <= 1e-7 * abs(jnp.stack([xi, there]) / units[:size]).max()
+        small |= abs(jnp.append(there - xi, following - xi[:n])).max() <= 1e-13
+        return count + 1, small, there, V_z + scale * (units * move)[size:]
 
-    state = jnp.int64(0), jnp.bool_(False), jnp.append(first.z, first.u), first.V_z
+    state = jnp.int64(0), jnp.bool_(known), jnp.append(first.z, first.u), first.V_z
     _, found, xi, V_z = lax.while_loop(lambda s: ~s[1] & (s[0] < _MOST_STEPS), improve, state)
     return first._replace(z=xi[:n], u=xi[n:], V_z=V_z), found
+
+
+def _balanced(H: Array, J_T: Array) -> tuple[Array, Array, Array]:
+    """[[H / scale, J'], [J, 0]] in units that bring each row's largest entry near 1 (Ruiz's method)."""
+    size, n = J_T.shape
+
+    def conditions(units: Array, scale: Array) -> Array:
+        return jnp.block([[H / scale, J_T], [J_T.T, jnp.zeros((n, n))]]) * units * units[:, None]
+
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, units, scale = state
+        largest = abs(conditions(units, scale)).max(0)
+        units /= jnp.sqrt(jnp.where(largest > 0, largest, 1.0))
+        return count + 1, units, _largest(diagonal_of(H) * units[:size] ** 2)
+
+    state = jnp.int64(0), jnp.ones(size + n), _largest(diagonal_of(H))
+    _, units, scale = lax.while_loop(lambda state: state[0] < 8, improve, state)
+    return units, scale, conditions(units, scale)
+
+
+def _largest(values: Array) -> Array:
+    return jnp.where(abs(values).max() > 0, abs(values).max(), 1.0)
 
 
 def learned(course: Course, V_zz: Array, z: Array, u: Array) -> Array:

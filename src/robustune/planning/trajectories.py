@@ -16,9 +16,9 @@ from robustune.planning.choices import Choices
 from robustune.planning.course import Course
 from robustune.planning.ensemble import Ensemble, Group, each_step, joined
 from robustune.planning.members import Leaves, Watch
-from robustune.planning.passes import Plan
+from robustune.planning.passes import Plan, forward
 from robustune.planning.prices import Prices
-from robustune.planning.solver import Solver
+from robustune.planning.solver import Search, Solver
 from robustune.policies.blocks import taken
 from robustune.problem.batch import Batch
 from robustune.problem.loop import ClosedLoop
@@ -37,7 +37,9 @@ class Setting(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    figures: Any  # why it stopped, the rounds taken, and each trajectory's cost
+    figures: (
+        Any  # why it stopped, the rounds taken, whether it is fragile, and each trajectory's cost
+    )
     history: Any
     v: Any
     records: list[Any]
@@ -69,13 +71,12 @@ class Trajectories:
         )
         self.exact, self.remembered, self.steps = exact, remembered, choices.steps
         batches, cases = self.wiring.batches, objective.cases
-        self.copies, self.sizes = cases.total, [batch.first.model.state_count for batch in batches]
+        self.copies = cases.total
+        self.lines = {batch: members.lines(self.wiring, batch) for batch in batches}
         self.guessed = guessed
         self.lone = objective.weights.size == 1
         self.order = members.plant_order(self.wiring).argsort()
-        states = cases.total * sum(
-            len(b.places) * n for b, n in zip(batches, self.sizes, strict=True)
-        )
+        states = self.copies * members.state_total(self.wiring)
         members.require_room(states, len(choices.columns), self.steps, "Use tune, or fewer starts.")
         cases = cases if cases.x0.size else cases._replace(x0=None)
         setting = Setting(
@@ -113,6 +114,7 @@ class Trajectories:
             lambda k: weight if fades is None else weight * taken(fades, k),
             self.choices.steer(setting.table, loop.r),
             self.watch.on(batch),
+            self.lines[batch],
             "while" in batch.primitives,
         )
 
@@ -125,15 +127,15 @@ class Trajectories:
         guesses: Any,
         setting: Setting,
     ) -> Outcome:
-        parts = zip(self.wiring.batches, setting.leaves, setting.cases, self.sizes, strict=True)
+        parts = zip(self.wiring.batches, setting.leaves, setting.cases, strict=True)
         groups = [
             Group(
                 functools.partial(self._course, loops, setting, batch, leaves),
                 (leaves.own, cases),
                 len(batch.places) * self.copies,
-                size,
+                self.lines[batch],
             )
-            for batch, leaves, cases, size in parts
+            for batch, leaves, cases in parts
         ]
         ensemble = Ensemble(loops, groups, self.steps)
         start, count = ensemble.start(), sum(group.members for group in groups)
@@ -157,7 +159,14 @@ class Trajectories:
         found = solver.solve(plan, jnp.zeros((*v.shape, len(start))), prices, self.remembered)
         plan = found.plan
         costs = jnp.where(found.merit < jnp.inf, plan.costs, jnp.inf)
-        figures = jnp.concatenate([jnp.stack([found.stop, found.rounds]).astype(float), costs])
+        figures = jnp.concatenate(
+            [
+                jnp.stack([found.stop, found.rounds, _is_fragile(ensemble, start, found)]).astype(
+                    float
+                ),
+                costs,
+            ]
+        )
         outcome = Outcome(figures, found.history, plan.v, _records(ensemble, plan))
         if found.prices:
             force = found.prices.force(setting.ranges, plan.watched)
@@ -183,6 +192,14 @@ def _guessed(ensemble: Ensemble, plan: Plan, guesses: list[Array]) -> tuple[Plan
     spread = S.max(0) - S.min(0)
     tether = jnp.where(spread > 0, 10 * abs(cost.sum()) / len(v) / spread**2, 0.0)
     return Plan(S[:-1], S[-1], plan.v, cost, watched), tether
+
+
+def _is_fragile(ensemble: Ensemble, start: Array, found: Search) -> Array:
+    """Whether the policy alone, with its last digits changed, goes far from the plan."""
+    plan, change = found.plan, found.change
+    rounding = change._replace(v=2.0**-52 * plan.v, K=jnp.zeros_like(change.K))
+    last = forward(ensemble, None, start, plan, rounding, jnp.float64(1)).last
+    return ~(abs(last - plan.last).max() <= 1e-3 * (abs(plan.S).max() + abs(plan.last).max()))
 
 
 def _records(ensemble: Ensemble, plan: Plan) -> list[Array]:
