@@ -129,3 +129,13 @@ def test_nor_does_a_limit_inside_a_function():
     )
     assert found.stable
     assert_allclose(found.equilibrium, [1, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("anti_windup", ["back-calculation", "conditional", None])
+def test_the_equilibrium_is_the_one_reached_and_not_one_that_a_limit_makes(anti_windup):
+    policy = rt.policies.PID(4, 4, 0, tf=0, b=0, limits=(-3, 3), anti_windup=anti_windup)
+    found = rt.stability(
+        rt.Plant.linear(1, 1, dt=0).sampled(0.01), policy, scenario=rt.Scenario(reference=1)
+    )
+    assert found.stable
+    assert_allclose(found.equilibrium, 1)

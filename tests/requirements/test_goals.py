@@ -217,3 +217,15 @@ def test_among_many_plants_the_few_that_bind_are_found():
     result = tuned(plants=plants, policy=Linear(1), requirements=[fast, calm])
     assert result.converged and result.met and set(result.binding) == {(fast, 3), (calm, 30)}
     assert_allclose(result.report.values[0], 4 * gains, rtol=1e-5)
+
+
+def test_a_converter_in_si_units_from_a_derivative_gain_of_zero():
+    plant = rt.Plant.from_system(control.tf([2.4e-5, 12], [1e-9, 4e-6, 1]))
+    asked = [req.PhaseMargin(50), req.Overshoot(10), req.SettlingTime(2e-4)]
+    result = tuned(
+        plants=plant,
+        policy=PID(0.01, 100, 0, tf=1e-6),
+        scenarios=rt.Scenario(reference=5),
+        requirements=asked,
+    )
+    assert result.met

@@ -164,3 +164,44 @@ def test_a_plant_that_diverges_after_another_still_has_infinite_cost():
         duration=2000,
     )
     assert rt.validate(problem).costs.tolist() == [np.inf, np.inf, 1]
+
+
+@pytest.mark.parametrize("dt", [0, 0.02])
+def test_a_short_duration_hides_no_late_overshoot(dt):
+    plant = rt.Plant.linear([[0, 1], [0, -0.2]], [0, 1], [1, 0], dt=0)
+    asked = [req.Overshoot(5), req.SettlingTime(1.9, band=0.9), req.Envelope("y", high=0.5)]
+    problem = rt.Problem(
+        plants=plant.sampled(dt) if dt else plant,
+        policy=Linear(0.1),
+        requirements=asked,
+        **STEP | {"duration": 2},
+    )
+    report = rt.validate(problem)
+    assert_allclose(report.values[0], 100 * np.exp(-np.pi / 3), rtol=0.02)
+    assert report.passed[:, 0].tolist() == [False, True, True]
+
+
+def test_a_slow_approach_under_a_rate_limit_is_followed_to_its_end():
+    plant, policy = scalar(1).with_saturation((-0.01, 0.01)), PID(0.5, 0.1, 0, tf=0)
+    step = rt.Scenario(reference=10)
+    report = rt.validate(
+        rt.Problem(plants=plant, policy=policy, requirements=req.Overshoot(0), scenarios=step)
+    )
+    assert_allclose(
+        report.values, 10 * (rt.simulate(plant, policy, scenario=step, duration=9000).y.max() - 10)
+    )
+
+
+def test_an_input_that_rests_on_its_limit_leaves_no_margins():
+    plant, policy, step = (
+        scalar(0.9, 0.1).with_delay(5),
+        PID(80, 4, 0, tf=0, limits=(0, 1)),
+        rt.Scenario(reference=1.05),
+    )
+    result = rt.tune(
+        rt.Problem(plants=plant, policy=policy, scenarios=step, requirements=req.PhaseMargin(45)),
+        restarts=0,
+    )
+    assert not result.met and "rests on its limit" in result.status
+    with pytest.raises(ValueError, match="rests on its limit"):
+        rt.margins(plant, policy, scenario=step)

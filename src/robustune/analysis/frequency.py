@@ -17,6 +17,7 @@ from robustune.policies import Policy
 from robustune.problem.local import local_at
 from robustune.problem.scenario import Scenario
 from robustune.problem.wiring import Wiring
+from robustune.requirements.frequency import Verified
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,11 @@ def linear_loop(
     if not all(np.isfinite(M).all() for M in (*P, *K)):
         raise ValueError(
             "The plant or the policy has no finite derivative at the equilibrium, so there is no linear loop."
+        )
+    if not wiring.batches[0].is_smooth and Verified(P, K).is_open:
+        raise ValueError(
+            f"The loop is open at its equilibrium {rest.x[0]}: an input rests on its limit, or its gains "
+            "are zero. Choose an `at` or a `scenario` that the input can hold."
         )
     return LinearLoop(
         P, K.without(wiring.law.idle_at(params)), dt, delay, bool(rest.stable[0] or delay)

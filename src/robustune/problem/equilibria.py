@@ -82,6 +82,7 @@ def equilibria(
 
     with np.errstate(all="ignore"):
         z, here = linearised(states, lifted=True)
+        aim, kept = 0 * here.y, np.zeros(wiring.ports.ny, bool)
         if aimed and (wiring.law.aims_at or held.r is not None):
             aim = wiring.law.aims_at(params) if wiring.law.aims_at else np.zeros(wiring.ports.ny)
             kept = ~np.isnan(aim)
@@ -95,10 +96,18 @@ def equilibria(
             free, _, found = _solve(freely, *freely(z), _at_rest)
             z, here = linearised(rowwise(found & (_norm(here.change) > 0), [free], [z])[0])
         z, here, found = _solve(linearised, z, here, _at_rest)
-        others = other_starts(first)
-        while not (found.all() or batch.is_linear) and (other := next(others, None)) is not None:
+
+        def miss(at: Linearised) -> np.ndarray:
+            """How far from the aim, where a limit may have made an equilibrium of its own."""
+            return np.linalg.norm((at.y - aim)[:, kept], axis=1) * (not batch.is_smooth)
+
+        others, near_enough = other_starts(first), 1e-9 * (1 + abs(aim[..., kept]).max(initial=0))
+        while not batch.is_linear and not (found & (miss(here) <= near_enough)).all():
+            if (other := next(others, None)) is None:
+                break
             other, there, also = _solve(linearised, *linearised(other), _at_rest)
-            z, *rest = rowwise(also & ~found, (other, *there), (z, *here))
+            better = also & ~(found & (miss(there) > 0.99 * miss(here) - near_enough))
+            z, *rest = rowwise(better, (other, *there), (z, *here))
             here, found = Linearised(*rest), found | also
         slopes = [here.change_z]
         if not batch.is_linear:

@@ -61,6 +61,11 @@ class Constraint(Between):
         return self.fn
 
     @property
+    def title(self) -> str:  # type: ignore[override]
+        low, high = (" ".join(f"{x:g}" for x in side.ravel()[:4]) for side in (self.low, self.high))
+        return f"{type(self).__name__} {f'at {low}' if self.equals is not None else f'from {low} to {high}'}"
+
+    @property
     def tolerance(self) -> float:
         sides = np.append(self.low, self.high)
         return 1e-8 * (abs(sides[np.isfinite(sides)]).max(initial=0) or 1)
@@ -84,11 +89,9 @@ class Constraint(Between):
 class Path(Constraint):
     """At every step, and at the last state too unless `fn` reads `s.u` or `s.x_next`."""
 
-    title = "Path violation"
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Terminal(Constraint):
     """At the last state, where `s` has no `u` or `x_next`."""
 
-    title, terminal = "Terminal violation", True
+    terminal = True

@@ -54,6 +54,12 @@ class Verified:
     def __init__(self, *description: Any) -> None:
         self._description = description
 
+    @property
+    def is_open(self) -> bool:
+        """Whether some input has no effect, or never moves."""
+        P, K = self._description[:2]
+        return not (P.B.any(axis=0) & (K.C.any(axis=1) | K.D.any(axis=1))).all()
+
     loop = cached_property(lambda self: LinearLoop(*self._description))
     margins = cached_property(lambda self: margins_of(self.loop))
     omega = cached_property(lambda self: self.loop.frequencies())

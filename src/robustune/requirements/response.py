@@ -36,6 +36,7 @@ class Runs(NamedTuple):
     onset: np.ndarray  # the time of that step
     upset: np.ndarray  # the time at which the disturbance begins; infinite if it never does
     one_way: np.ndarray  # whether the reference never turns back
+    over: np.ndarray  # when there is no more to judge
 
     def taken(self, rows: np.ndarray) -> Runs:
         return Runs(*(column[rows] for column in self))
@@ -43,12 +44,15 @@ class Runs(NamedTuple):
     @property
     def stepping(self) -> Window:
         """From the step until a later disturbance."""
-        return Window(self.onset, np.where(self.upset > self.onset, self.upset, np.inf))
+        return Window(
+            self.onset,
+            np.where(self.upset > self.onset, np.minimum(self.upset, self.over), self.over),
+        )
 
     @property
     def recovering(self) -> Window:
         """From the disturbance until a later step."""
-        return Window(self.upset, np.where(self.onset > self.upset, self.onset, np.inf))
+        return Window(self.upset, np.where(self.onset > self.upset, self.onset, self.over))
 
 
 class Corridor(NamedTuple):
@@ -71,6 +75,7 @@ class InTime(Requirement):
     signal: Any
     peaks = True
     terminal: ClassVar[bool] = False
+    outlasts: ClassVar[bool] = True  # the duration, if the signals have come to rest by then
     lacking: ClassVar[str] = ""  # what a scenario must have
 
     def suits(self, runs: Runs, name: str) -> np.ndarray:
@@ -122,15 +127,20 @@ class _OnOutputs(Limited, InTime):
 class Overshoot(_OnOutputs):
     """How far an output passes its last reference, in per cent of its step."""
 
-    title, unit, signal = "Overshoot", "%", "y"
+    title, unit, signal, may_be_zero = "Overshoot", "%", "y", True
     lacking = "a step: a reference that differs from the first output"
+
+    @property
+    def bound(self) -> float:
+        """A response that only nears its reference needs room for rounding."""
+        return self.limit or 0.001
 
     def suits(self, runs: Runs, name: str) -> Any:
         self._require_one_way(runs, name)
         return self._stepped(runs, name).any(axis=(1, 2))
 
     def corridor(self, runs: Runs, t: np.ndarray, size: int, name: str) -> Corridor:
-        room, on = runs.step * self.limit / 100, self._stepped(runs, name) & runs.stepping.holds(t)
+        room, on = runs.step * self.bound / 100, self._stepped(runs, name) & runs.stepping.holds(t)
         low = np.where(on & (room < 0), runs.target + room, -np.inf)
         high = np.where(on & (room > 0), runs.target + room, np.inf)
         return Corridor(low, high, np.where(room, abs(room), 1))
@@ -273,12 +283,13 @@ class Between(InTime):
 
     low: Any
     high: Any
+    outlasts = False
 
     def excess(self, value: np.ndarray) -> np.ndarray:
         return value
 
     def __str__(self) -> str:
-        return f"{self.name}: excess ≤ 0" if self.name else super().__str__()
+        return f"{self.name or self.title}: excess ≤ 0"
 
     def measure(self, runs: Runs, t: np.ndarray, v: np.ndarray, corridor: Corridor) -> Any:
         outside = corridor._replace(scale=1).excess(v).max(axis=2)
@@ -308,7 +319,9 @@ class Envelope(Between):
     low: Any = None
     high: Any = None
 
-    title = "Outside envelope"
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return f"Envelope{f' of {self.signal}' * isinstance(self.signal, str)}"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,11 +7,17 @@ import math
 import numpy as np
 
 from robustune.problem.expectation import LEAST_STEPS, Averages
+from robustune.problem.settling import loops_at
 from robustune.tuning.finite import finite
 from robustune.tuning.landscape import Landscape
 from robustune.tuning.plans import ByRollouts, Evidence
 from robustune.tuning.run import OutOfIterations, Run, Verdict
-from robustune.tuning.search import Stop
+from robustune.tuning.search import Found, Stop
+
+_ON_THE_EDGE = (
+    "not converged: the lowest average lies on the edge of stability, in a mode that the cost barely "
+    "sees. An integral gain that tends to 0 does this: fix it at 0, or bound it away"
+)
 
 
 class ByAverage(ByRollouts):
@@ -45,11 +51,17 @@ class ByAverage(ByRollouts):
                 if found.stop is not Stop.BUDGET and (
                     needed == steps or needed < steps == shortest
                 ):
-                    return Verdict.on(found)
+                    return self._verdict(found)
                 shortest = needed if needed > steps else shortest
         except OutOfIterations:
             theta, status = run.latest, "not converged: the iteration limit was reached"
         return Verdict(theta, averages.steps(theta), False, status)
+
+    def _verdict(self, found: Found) -> Verdict:
+        loops = loops_at(self.objective, found.point.theta, LEAST_STEPS)
+        if found.stop.converged or loops.steps_to_scale(math.e) < 1e4:
+            return Verdict.on(found)
+        return Verdict.on(found)._replace(status=_ON_THE_EDGE)
 
     def _is_finite(self, theta: np.ndarray) -> bool:
         steps = self.averages.steps(theta)

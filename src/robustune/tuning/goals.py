@@ -44,6 +44,8 @@ class Goals:
         self.best: Candidate | None = None
 
     def tuned(self, firsts: list[np.ndarray]) -> Candidate:
+        if self.judge.demands and self.judge.batches and not self.stages.keeps_stable:
+            self.stages.keeps_stable = any(self.judge.rest(x).stable.all() for x in firsts)
         for theta in self._starts(firsts):
             begun = len(self.run.history)
             self._attempt(theta)
@@ -211,6 +213,8 @@ class Goals:
                 f"not converged: no policy was found{spent} that is stable on every plant; "
                 f"{report.plants[int(report.growth.argmax())]} is the least stable"
             )
+        elif report.notes and not best.is_met:
+            status = f"not converged: {report.notes[0][0].lower()}{report.notes[0][1:-1]}"
         elif best.stop is Stop.OVERFLOW:
             status = (
                 "not converged: a trajectory diverges or never settles under every policy tried"
@@ -228,6 +232,7 @@ class Goals:
             missed = len({id(check.requirement) for check in report.failures})
             status = best.stop.value.replace("the cost as its", "the objective as its")
             if self.judge.demands:
-                status += f"; {missed} soft not met" if missed else "; every requirement is met"
+                kind = "requirement" if self.problem.requirements else "constraint"
+                status += f"; {missed} soft not met" if missed else f"; every {kind} is met"
             return Verdict(best.theta, best.steps, best.stop.converged, status + binds)
         return Verdict(best.theta, best.steps, False, status)

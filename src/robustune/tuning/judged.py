@@ -52,9 +52,8 @@ class ByGoals:
             if not self.goals.stages.keeps_stable:
                 remark = self.summed.evidence(verdict._replace(steps=best.steps)).remark
         costs = np.full(len(problem.plants), np.nan) if report.costs is None else report.costs
-        met = best.is_met and (report.is_stable or not problem.requirements)
         return _with(
-            Evidence(costs, report.stable, report.growth, remark), report, met, binding=best.binding
+            Evidence(costs, report.stable, report.growth, remark), report, binding=best.binding
         )
 
 
@@ -88,10 +87,10 @@ class ByMultipliers(ByRollouts):
         report = dataclasses.replace(judge.report(judge.rest(verdict.theta)), costs=plain.costs)
         found = iter(self.multipliers.each())
         each = tuple(None if own.penalty else next(found) for own in self.problem.constraints)
-        return _with(plain, report, report.holds, multipliers=each)
+        return _with(plain, report, multipliers=each)
 
 
-def _with(evidence: Evidence, report: Report, met: bool, **more: object) -> Evidence:
+def _with(evidence: Evidence, report: Report, **more: object) -> Evidence:
     return evidence._replace(
-        judged={"report": report, "met": met, **more} if report.requirements else None
+        judged={"report": report, "met": report.met, **more} if report.requirements else None
     )

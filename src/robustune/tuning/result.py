@@ -54,7 +54,7 @@ class Result:
     plant_growth: np.ndarray | None
     _: KW_ONLY
     report: Report | None = None  #: if there are requirements or constraints
-    met: bool | None = None  #: whether the hard ones all hold
+    met: bool | None = None  #: whether every loop is stable, and the hard ones all hold
     binding: tuple[Binding, ...] = ()
     #: For each constraint, by plant, scenario, step (unless terminal) and entry.
     multipliers: tuple[np.ndarray | None, ...] | None = None

@@ -31,6 +31,7 @@ class Rest(NamedTuple):
     stable: np.ndarray  # for each plant
     growth: np.ndarray
     poles: np.ndarray  # of all the stable loops, in the s-plane
+    timed_poles: np.ndarray  # of those whose responses are judged
 
 
 class Judge:
@@ -63,7 +64,7 @@ class Judge:
             w for d in self._banded for w in d.requirement.edges(wiring.ports.dt, d.name)
         ]
         self._omega, self._peaks = np.zeros(0), list[np.ndarray]()
-        self._most_steps = 4096
+        self._latest = 0.0  # of the times at which a requirement was seen to fail
 
     def _check(self, timed: Sequence[Demand], resting: Sequence[Demand]) -> None:
         wiring = self.wiring
@@ -100,6 +101,7 @@ class Judge:
                 equilibria(own.batch, theta, self._held, self._near, True) for own in self.batches
             ]
         stable, growth, poles = np.ones(count, bool), np.full(count, -np.inf), [np.zeros(0)]
+        timed = [np.zeros(0)]
         loops = [own.verified(theta, rest) for own, rest in zip(self.batches, found, strict=True)]
         for own, rest, verified in zip(self.batches, found, loops, strict=True):
             holds, rates = rest.stable.copy(), np.where(rest.found, rest.growth, np.inf)
@@ -112,18 +114,25 @@ class Judge:
                     )
             np.logical_and.at(stable, own.plants, holds)
             np.maximum.at(growth, own.plants, rates)
-            poles.append(in_s_plane(rest.poles[None, rest.stable], dt).ravel())
-        return Rest(theta, found, loops, stable, growth, np.concatenate(poles))
+            watched = rest.stable & self.responses.plants[own.plants]
+            timed += [in_s_plane(rest.poles[None, watched], dt).ravel(), own.idle_poles]
+            poles += [in_s_plane(rest.poles[None, rest.stable], dt).ravel(), own.idle_poles]
+        return Rest(
+            theta, found, loops, stable, growth, np.concatenate(poles), np.concatenate(timed)
+        )
 
     def record(self, rest: Rest) -> tuple[Clock, np.ndarray]:
         return self.responses.accurate(rest.theta, rest.poles, rest.stable & (self.delays == 0))
 
     def report(self, rest: Rest) -> Report:
         figures, duration = Figures.blank(len(self.demands), len(self.labels)), None
+        notes = list[str]()
         for own, found, loops in zip(self.batches, rest.equilibria, rest.loops, strict=True):
-            own.measure(found, loops, figures)
+            notes += own.measure(found, loops, figures, self.labels)
         if self.responses.demands:
-            clock, record = self.record(rest)
+            clock, record = self.responses.accurate(
+                rest.theta, rest.timed_poles, rest.stable & self.responses.plants, 0.0
+            )
             self.responses.measure(clock, record, figures)
             duration = clock.h * clock.steps
         stable, growth = (rest.stable, rest.growth) if self.batches else (None, None)
@@ -136,6 +145,7 @@ class Judge:
             growth,
             self.wiring.ports.dt,
             duration,
+            notes=tuple(notes[:3]),
         )
 
     def refine(self, rest: Rest, report: Report | None = None) -> None:
@@ -146,12 +156,13 @@ class Judge:
                 [1, *(x.loop.sections for row, x in batch.items() if own.delays[row])]
             )
         if self.responses.demands:
-            clock = self.responses.clock
-            for demand in self.responses.demands if report and clock else ():
-                late = [w[0] for w in report.figures.where[demand.number] if w is not None]  # type: ignore[union-attr]
-                if max(late) > clock.h * clock.steps:  # type: ignore[union-attr]
-                    self._most_steps = min(8 * self._most_steps, 2**18)
-            self.responses.refine(rest.theta, rest.poles, self._most_steps)
+            timed = {id(demand.requirement) for demand in self.responses.demands}
+            failed = [x for x in report.failures if id(x.requirement) in timed] if report else []
+            times = [
+                x.where or 0.0 for x in failed if np.isfinite(x.value) and rest.stable[x.plant]
+            ]
+            self._latest = max([self._latest if report else 0.0, *times])
+            self.responses.refine(rest.theta, rest.timed_poles, 1.5 * self._latest)
         if self._banded and loops:
             self._peaks = [*self._peaks, self._decisive(report)] if report else []
             close = [

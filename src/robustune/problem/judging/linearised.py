@@ -47,6 +47,9 @@ class Linearised:
         self.distinct = np.arange(0, len(self.plants), self.stride)
         self.demands = [(d, rows) for d in demands if len(rows := self._rows(d))]
         self.sections = 1  # of the Padé approximant that the search's poles use
+        self.idle_poles = np.zeros(
+            0
+        )  # of states that play no part, but that an integrator must step
         self._constant: tuple[Any, ...] = ()
 
     def _rows(self, demand: Demand) -> np.ndarray:
@@ -146,6 +149,10 @@ class Linearised:
         """The distinct loops that have an equilibrium with finite poles, by row."""
         local = local_at(self.batch, theta, self.held, np.nan_to_num(rest.z))
         idle = idle_states(self.batch, self.batch.wiring.parameters.params_at(theta))
+        rates = np.nan_to_num(local.controller.A.diagonal(0, 1, 2))[
+            :, idle[local.plant.A.shape[1] :]
+        ]
+        self.idle_poles = np.unique(rates[rates < 0]) if not self.dt else np.zeros(0)
         loops, alike = {}, dict[Any, Verified]()
         for row in self.distinct[
             np.isfinite(rest.growth[self.distinct]) & rest.found[self.distinct]
@@ -157,7 +164,13 @@ class Linearised:
             loops[row] = alike.setdefault(key, Verified(P, K, self.dt, delay, stable))
         return loops
 
-    def measure(self, rest: Equilibria, loops: dict[int, Verified], figures: Figures) -> None:
+    def measure(
+        self, rest: Equilibria, loops: dict[int, Verified], figures: Figures, labels: Sequence[str]
+    ) -> list[str]:
+        """It returns what the figures alone would not explain."""
+        bent = not self.batch.is_smooth and any(self.having(InFrequency))
+        opened = {row for row, loop in loops.items() if bent and loop.is_open}
+        notes = {}
         error = rest.y - (0 if self.held.r is None else self.held.r[self.cases, 0])
         for demand, rows in self.demands:
             own = demand.requirement
@@ -168,9 +181,15 @@ class Linearised:
                 elif isinstance(own, OnPoles) and np.isfinite(rest.growth[row]) and rest.found[row]:
                     poles = loops[row].loop.closed.poles if self.delays[row] else rest.poles[row]
                     found = own.measure(in_s_plane(poles[None, None], self.dt)[0])
+                elif isinstance(own, InFrequency) and row in opened:
+                    notes[row] = (
+                        f"On {labels[self.plants[row]]} the loop is open at the equilibrium of scenario "
+                        f"{self.scenario(demand, row)}, as when an input rests on its limit, so it has no margins."
+                    )
                 elif isinstance(own, InFrequency) and row in loops and loops[row].loop.stable:
                     found = own.measure(loops[row])
                 figures.note(demand, self.plants[row], self.scenario(demand, row), *found)
+        return list(notes.values())
 
 
 def in_s_plane(poles: np.ndarray, dt: float) -> np.ndarray:

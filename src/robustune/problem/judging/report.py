@@ -43,6 +43,7 @@ class Report:
     dt: float
     duration: float | None  #: of the simulations
     costs: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def values(self) -> np.ndarray:
@@ -117,7 +118,7 @@ class Report:
             parts.append(f"{self.passed.sum():,} of {self.applies.sum():,} checks pass.")
         if self.duration:
             parts.append(f"Responses are judged over {self.duration:.4g} s.")
-        return " ".join(parts)
+        return " ".join([*parts, *("".join(filter(str.isprintable, note)) for note in self.notes)])
 
     def worst_plants(self, most: int) -> np.ndarray:
         """All of them in order, or if there are too many, the worst for each row first."""
@@ -208,4 +209,4 @@ class Report:
             for i, row in enumerate(self.cells(most))
         )
         body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table><p>{self._footer(most)}</p>'
+        return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table><p>{html.escape(self._footer(most))}</p>'

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from robustune.algebra import jets
-from robustune.describing import inputs
 from robustune.problem.judging.demands import Demand, Figures
 from robustune.problem.recording import Recorder
 from robustune.problem.scenario import Cases
@@ -57,6 +56,8 @@ class Responses:
             zip(signals, self.recorder.wiring.batches[0].example.probes, strict=True)
         )
         self._theta, self._shape = wiring.parameters.theta, (len(wiring.names), cases.total)
+        self._most = min(max(2**24 // math.prod(self._shape), 4096), MOST_STEPS)
+        self.plants = np.any([np.zeros(self._shape[0]), *(d.plants for d in demands)], axis=0)
         self.clock: Clock | None = None  # the search's
         self._marks = np.zeros(0, int)
         self._check(wiring)
@@ -101,6 +102,7 @@ class Responses:
         upset = np.where(w.any(axis=(1, 2)), w.any(axis=2).argmax(axis=1) * self.dt, np.inf)
         one_way = (moves >= 0).all(axis=1) | (moves <= 0).all(axis=1)
         columns = r[:, -1], step, moved.argmax(axis=1)[:, None] * self.dt, upset[:, None], one_way
+        columns += (self._ends.reshape(*self._shape, 1) + self.dt,)  # type: ignore[assignment]
         return Runs(
             *(
                 np.broadcast_to(x, (*self._shape, x.shape[-1])).reshape(-1, 1, x.shape[-1])
@@ -137,30 +139,66 @@ class Responses:
             found.append(rows[suits])
         return found
 
-    def clock_for(self, poles: np.ndarray, most: int = MOST_STEPS) -> Clock:
-        """Long enough for the slowest of these poles in the s-plane, and fine enough for the fastest."""
-        duration, poles = self.duration, poles[np.isfinite(poles)]
-        if duration is None:
+    def clock_for(
+        self, poles: np.ndarray, most: int = MOST_STEPS, least: float | None = None
+    ) -> Clock:
+        """Fine enough for the fastest of these poles in the s-plane.
+
+        With no duration it is long enough for the slowest, within `most` steps. So it is too if a
+        requirement outlasts the duration and `least` seconds are asked for, even 0.
+        """
+        poles, end = poles[np.isfinite(poles)], self.duration or 0.0
+        h = self.dt or 0.25 / abs(poles).max(initial=1e-9)
+        if not end or (least is not None and self._outlasted):
             slowest = (-poles.real[poles.real < 0]).min(initial=np.inf)
-            latest = max(demand.requirement.reach for demand in self.demands) if self.demands else 0
+            latest = max((demand.requirement.reach for demand in self.demands), default=0)
             lines = max(batch.state_count for batch in self.recorder.wiring.batches) * self.dt
-            duration = min(12 / slowest, most * (self.dt or 0.25 / abs(poles).max(initial=1e-9)))
-            duration = max(duration + 2 * lines, 2 * latest) or 1.0
-        if self.dt:
-            steps = (
-                inputs.steps(duration, self.dt) if self.duration else math.ceil(duration / self.dt)
-            )
-            return Clock(self.dt, steps)
-        steps = min(max(math.ceil(4 * duration * abs(poles).max(initial=0)), 4096), MOST_STEPS)
-        return Clock(duration / steps, steps)
+            halvings = 1 if self.dt else 8  # leave room for finer steps
+            calm = min(self._last_change + 12 / slowest, min(most, self._most // halvings) * h)
+            end = max(end, calm + 2 * lines, 2 * latest * (not end), least or 0) or 1.0
+        if not self.dt:
+            h = max(min(h, end / 4096), end / MOST_STEPS)
+            h = self.duration / math.ceil(self.duration / h - 1e-9) if self.duration else h
+        return Clock(h, math.ceil(end / h - 1e-6))
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        """For each run, when judging ends for a requirement that may outlast the duration."""
+        tails = [s[:, -3:] != s[:, -1:] for s in self.cases[1:3] if s is not None]
+        moving = np.any([np.zeros(self.cases.total), *(x.any(axis=(1, 2)) for x in tails)], axis=0)
+        moving |= not self.recorder.wiring.time_invariant
+        return np.tile(np.where(moving, self.duration or np.inf, np.inf), self._shape[0])
+
+    @cached_property
+    def _outlasted(self) -> bool:
+        return any(d.requirement.outlasts for d in self.demands) and bool(
+            np.isinf(self._ends).any()
+        )
+
+    @cached_property
+    def _last_change(self) -> float:
+        changes = [(s != s[:, -1:]).any(axis=(0, 2)) for s in self.cases[1:3] if s is not None]
+        return self.dt * max((np.flatnonzero(x).max(initial=0) for x in changes), default=0)
 
     def watches(self, clock: Clock) -> list[Watch]:
         found, t = [], clock.t
         for demand, rows in zip(self.demands, self.rows, strict=True):
             own, probe = demand.requirement, self._probes[self._key(demand)]
-            low, high, scale = own.corridor(self.runs.taken(rows), t, probe.fn.size, demand.name)
-            on = (t == t[-1] if own.terminal else (t < t[-1]) | (not probe.reads_input))[:, None]
-            sides = np.where(on, low, -np.inf), np.where(on, high, np.inf), scale
+            ends = self._ends[rows] if own.outlasts else np.array([self.duration or np.inf])
+            last = np.minimum(ends / clock.h, clock.steps).round()[:, None, None]
+            k = np.arange(count := int(last.max()) + 1)[:, None]
+            low, high, scale = own.corridor(
+                self.runs.taken(rows), t[:count], probe.fn.size, demand.name
+            )
+            on, rest = (
+                k == last if own.terminal else k < last + (not probe.reads_input),
+                len(t) - count,
+            )
+            low, high = (
+                np.pad(np.where(on, x, blank), ((0, 0), (0, rest), (0, 0)), constant_values=blank)
+                for x, blank in ((low, -np.inf), (high, np.inf))
+            )
+            sides = low, high, scale
             corridor = Corridor(
                 *(np.broadcast_to(x, (len(rows), len(t), probe.fn.size)) for x in sides)
             )
@@ -178,13 +216,28 @@ class Responses:
         return samples.reshape(-1, *samples.shape[2:])
 
     def accurate(
-        self, theta: np.ndarray, poles: np.ndarray, stable: np.ndarray
+        self, theta: np.ndarray, poles: np.ndarray, stable: np.ndarray, least: float | None = None
     ) -> tuple[Clock, Any]:
-        """A record. In continuous time the step is halved until that changes no stable plant's."""
-        record = self.record(theta, clock := self.clock_for(poles))
+        """A record. In continuous time the step is halved until that changes no stable plant's.
+
+        Given `least`, it runs on until their outputs are still, which a limit can put off.
+        """
+        record = self.record(theta, clock := self.clock_for(poles, least=least))
+        judged = stable.repeat(self.cases.total)
+        while (
+            least is not None
+            and (self._outlasted or not self.duration)
+            and clock.steps < self._most
+        ):
+            y = record[judged & np.isinf(self._ends), :, self.channels["y"]]
+            if not (
+                np.ptp(y[:, -1 - clock.steps // 8 :], axis=1) > 1e-3 * np.ptp(y, axis=1) + 1e-12
+            ).any():
+                break
+            record = self.record(theta, clock := Clock(clock.h, 2 * clock.steps))
         while not self.dt:
             coarse, clock = record, Clock(clock.h / 2, 2 * clock.steps)
-            record, judged = self.record(theta, clock), stable.repeat(self.cases.total)
+            record = self.record(theta, clock)
             gap, size = abs(record[:, ::2] - coarse).max(axis=1), abs(record).max(axis=1)
             if (settled := (gap <= 1e-5 * size + 1e-12).all(axis=1))[judged].all():
                 break
@@ -204,9 +257,9 @@ class Responses:
                 plant, scenario = divmod(row, self.cases.total)
                 figures.note(demand, plant, scenario, value, when)
 
-    def refine(self, theta: np.ndarray, poles: np.ndarray, most: int) -> None:
+    def refine(self, theta: np.ndarray, poles: np.ndarray, least: float) -> None:
         """Fit the search's clock to this loop, and give each sample near a peak a span of its own."""
-        clock = self.clock_for(poles, most)
+        clock = self.clock_for(poles, 4096, least)
         watches, record = self.watches(clock), self.record(theta, clock)
         marks, fixed = [self._marks[-300:]] if clock == self.clock else [], []
         for demand, rows, channels, corridor in watches:
