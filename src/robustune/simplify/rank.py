@@ -32,18 +32,14 @@ def low_rank(
     most = min(*policy.K.shape, np.inf if rank is None else inputs.count(rank, "rank", 1))
     within, offsets = inputs.number(within, "within"), {"u0": policy.u0, "y0": policy.y0}
     dense, found = require_usable(tune(problem, **options)), list[tuple[int, Result]]()
+    once: dict[str, Any] = {"restarts": 0} | options
     with contextlib.suppress(KeyboardInterrupt):
         for size in range(1, int(most) + 1):
             starts = [LowRank.of(dense.policy.K, size, **offsets)]
-            if (
-                found
-                and np.isfinite(
-                    slope := problem.evaluate(found[-1][1].policy.K.ravel()).gradient
-                ).all()
-            ):
-                starts.append(found[-1][1].policy.grown(slope))
+            if found:
+                starts.append(found[-1][1].policy.grown(_slope(problem, found[-1][1].policy.K)))
             start = min(starts, key=lambda own: problem.evaluate(own.K.ravel(), order=0).value)
-            result = tune(problem.but(policy=start), **{"restarts": 0} | options)
+            result = tune(problem.but(policy=start), **once)
             if result.status.startswith("interrupted"):
                 break
             if is_sound(result, dense):
@@ -54,6 +50,10 @@ def low_rank(
                 if excess(result.cost, dense) <= within + 1e-9:
                     break
     return Tradeoff.of(found, "rank", dense)
+
+
+def _slope(problem: Problem, K: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.asarray(problem.evaluate(K.ravel()).gradient))
 
 
 def _only_K_is_free(problem: Problem) -> bool:

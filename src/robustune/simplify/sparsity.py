@@ -43,7 +43,8 @@ def sparse(problem: Problem, *, nonzeros: int | None = None, **options: Any) -> 
 
 class _Path:
     def __init__(self, problem: Problem, options: dict[str, Any]) -> None:
-        self.problem, self.options = problem, options | {"restarts": 0}
+        self.problem = problem
+        self.options: dict[str, Any] = options | {"restarts": 0}
         self.dense = require_usable(tune(problem, **options))
         self.first = Parameters(self.dense.policy).theta
         self.found = {(self.first == 0).tobytes(): self._with_zeros_fixed(self.dense)}
@@ -76,6 +77,5 @@ class _Path:
         policy, theta = result.policy, Parameters(result.policy).theta
         pairs = zip(policy._rules, jax.tree.leaves(policy.params), strict=True)
         rules = [Rule(rule.fixed | (leaf == 0), rule.low, rule.high) for rule, leaf in pairs]
-        return np.count_nonzero(theta), dataclasses.replace(
-            result, policy=policy._but(_rules=rules)
-        )
+        count = int(np.count_nonzero(theta))
+        return count, dataclasses.replace(result, policy=policy._but(_rules=rules))

@@ -35,7 +35,8 @@ class Penalty(NamedTuple):
             raise ValueError(
                 "An infinite weight holds a parameter at zero, but its bounds forbid that."
             )
-        return Penalty(*np.where(held, 0, [l1, l2]), held) if l1.any() or l2.any() else None
+        finite = Penalty(np.where(held, 0, l1), np.where(held, 0, l2), held)
+        return finite if l1.any() or l2.any() else None
 
     def at(self, theta: np.ndarray) -> float:
         return float(self.l1 @ abs(theta) + self.l2 @ theta**2)

@@ -123,7 +123,8 @@ class _Leading(_Confined):
 class _Remembering(_Confined):
     def __init__(self, landscape: Landscape, most: int, frozen: bool) -> None:
         super().__init__(landscape, most)
-        self.frozen, self.previous = frozen, None
+        self.frozen = frozen
+        self.previous: Point | None = None
         self.used = np.zeros((len(landscape.low), 0))  # directions, each as long as its recent use
 
     def spanned(self, here: Point) -> tuple[np.ndarray, np.ndarray]:
@@ -141,7 +142,7 @@ class _Remembering(_Confined):
 
     def _renewed(self, here: Point) -> np.ndarray:
         """The last step is always kept: with it and the gradient, this is conjugate gradients or better."""
-        last = (
+        last: list[np.ndarray] = (
             [] if self.previous is None else [_unit((here.theta - self.previous.theta) * here.free)]
         )
         self.previous, older = here, self.used * here.free[:, None]
@@ -155,7 +156,7 @@ def _span(used: np.ndarray, kept: int, *vectors: np.ndarray) -> np.ndarray:
     """An orthonormal basis for the vectors, and for the first so many columns of `used`."""
     columns = np.column_stack([used[:, :0], *map(_unit, (*vectors, *used.T[:kept]))])
     axes, sizes, _ = np.linalg.svd(columns, full_matrices=False)
-    return axes[:, sizes > 1e-8] * columns.any(axis=1)[:, None]
+    return axes[:, sizes > 1e-8] * columns.any(axis=1, keepdims=True)
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

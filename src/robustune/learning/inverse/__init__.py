@@ -1,0 +1,1 @@
+"""Inverse optimal control (§19): the cost under which demonstrations are optimal."""
