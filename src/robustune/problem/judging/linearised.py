@@ -184,7 +184,8 @@ class Linearised:
                 elif isinstance(own, InFrequency) and row in opened:
                     notes[row] = (
                         f"On {labels[self.plants[row]]} the loop is open at the equilibrium of scenario "
-                        f"{self.scenario(demand, row)}, as when an input rests on its limit, so it has no margins."
+                        f"{self.scenario(demand, row)}, as when an input rests on its limit, "
+                        "so it has no margins."
                     )
                 elif isinstance(own, InFrequency) and row in loops and loops[row].loop.stable:
                     found = own.measure(loops[row])

@@ -209,4 +209,5 @@ class Report:
             for i, row in enumerate(self.cells(most))
         )
         body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table><p>{html.escape(self._footer(most))}</p>'
+        footer = html.escape(self._footer(most))
+        return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table><p>{footer}</p>'
