@@ -19,20 +19,25 @@ from robustune.bellman import dynamic_programming
 from robustune.linear import lqr
 from robustune.output import export_c, load, plots, save
 from robustune.output.page import write_report
+from robustune.planning import MPC, ddp
 from robustune.plants import Plant, families
 from robustune.problem import Noise, Problem, Scenario
 from robustune.requirements import constraints
+from robustune.robustness import basin
 from robustune.tuning import tune
 
 __all__ = [
+    "MPC",
     "Noise",
     "Plant",
     "Problem",
     "Scenario",
     "analysis",
+    "basin",
     "bellman",
     "constraints",
     "costs",
+    "ddp",
     "dynamic_programming",
     "export_c",
     "families",
