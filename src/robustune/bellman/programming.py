@@ -52,13 +52,15 @@ class GridSolution(Values):
     def nx(self) -> int:
         return self.values.ndim - 1
 
-    def _each(self, x: np.ndarray, plant: int) -> np.ndarray:
+    def _each(self, x: np.ndarray, plants: list[int]) -> np.ndarray:
         axes = self.policy._axes
         inside = [
             np.clip(axis.wrapped(jnp.asarray(x[:, axis.output])), *axis.points[[0, -1]])
             for axis in axes
         ]
-        return interpn(self.policy.points, self.values[plant], np.column_stack(inside))
+        return interpn(
+            self.policy.points, np.moveaxis(self.values[plants], 0, -1), np.column_stack(inside)
+        )
 
     def __repr__(self) -> str:
         return (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,14 @@ from robustune import compiler
 from robustune.costs.cost import Step
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
+from robustune.describing.leaves import clipped
 from robustune.describing.snapshot import snapshot
-from robustune.policies.policy import Limits
+from robustune.policies.policy import Law, Limits
+from robustune.problem import Problem
 from robustune.problem.batch import Batch
 from robustune.problem.loop import ClosedLoop
 from robustune.problem.scenario import Cases
-from robustune.problem.wiring import Wiring, example_step
+from robustune.problem.wiring import Wiring, example_step, require_sampled
 
 
 class Stage:
@@ -33,11 +35,44 @@ class Stage:
         self.executors = list(wiring._executors)
         self._programs: dict[Any, compiler.Program] = {}
 
+    @staticmethod
+    def of(problem: Problem, who: str) -> Stage:
+        """For a problem whose policy is a function of the state alone."""
+        if not isinstance(problem, Problem):
+            raise TypeError(f"{who} needs a Problem, but got a {type(problem).__name__}.")
+        objective, given = problem._objective, problem._given
+        wiring = objective.wiring
+        require_sampled(dict(zip(wiring.names, problem.plants, strict=True)))
+        obstacles = {
+            "has no `cost` of a step": given["cost"] is None,
+            "has a reference or a disturbance": objective.cases.is_driven,
+            "has noise": given["noise"] is not None,
+            "has a policy with memory": np.size(wiring.law.memory),
+            "has a policy that depends on time": wiring.law.time_indexed,
+            "has requirements, constraints or combine='worst'": problem._demands
+            or problem.combine != "sum",
+        }
+        for obstacle, present in obstacles.items():
+            if present:
+                raise ValueError(
+                    f"The problem {obstacle}, but {who} needs a summed cost to go that depends on "
+                    "the state alone. Search without that, and tune the result with it afterwards."
+                )
+        stage = Stage(wiring, objective.weights.mean(axis=1), objective.discount)
+        stage.require_markov(who)
+        return stage
+
     def require_markov(self, who: str) -> None:
         """A value can be a function of the nominal state only if nothing else decides the future."""
         wiring = self.wiring
         for name, model in zip(wiring.names, wiring.models, strict=True):
-            if {model.state_count, model.core.nominal_size, model.core.start_size} != {self.nx}:
+            functions = getattr(model.core, "functions", None)
+            if functions and (functions.nominal or functions.lift):
+                raise ValueError(
+                    f"{name} has a `nominal` or a `lift`, but {who} needs every plant's whole state "
+                    "to be what the cost sees. Leave that plant out here, and tune on it afterwards."
+                )
+            if {model.state_count, model.core.nominal_size} != {self.nx}:
                 raise ValueError(
                     f"{name} has {counted(model.state_count, 'state')}, counting any delay or "
                     f"filter, but {who} needs every plant's whole state to be the {self.nx} that "
@@ -52,14 +87,23 @@ class Stage:
                 "times. Make time a state, or use ddp."
             )
 
-    def each(self, data: Any, fn: Callable[[ClosedLoop, Array], Any], params: Any = ()) -> Any:
-        """`fn(loop, number)` for every plant, stacked."""
-        wiring, parts = self.wiring, []
+    def each(
+        self,
+        data: Any,
+        fn: Callable[[ClosedLoop, Array], Any],
+        params: Any = (),
+        law: Law | None = None,
+    ) -> Any:
+        """`fn(loop, number)` for every plant, stacked. Costs do not see the `params` of another `law`."""
+        wiring, parts, own_law, seen = self.wiring, [], self.wiring.law, params
+        if law:
+            own_law = Law(lambda _, *args: law.act(params, *args))
+            seen = wiring.parameters.policy.params
         for batch, (shared, own) in zip(wiring.batches, data, strict=True):
 
             def one(row: Any, batch: Any = batch, shared: Any = shared) -> Any:
                 member = batch.member(shared, row[1])
-                return fn(ClosedLoop(member, wiring.law, wiring.ports, params, Cases()), row[0])
+                return fn(ClosedLoop(member, own_law, wiring.ports, seen, Cases()), row[0])
 
             if len(batch.places) == 1:
                 parts.append(
@@ -111,6 +155,21 @@ def at(loop: ClosedLoop, x: Array) -> ClosedLoop:
     return replace(loop, case=loop.case._replace(x0=x))
 
 
+def steps_of(problem: Problem, who: str) -> int:
+    """Its duration, or else how long its policy takes to settle."""
+    if steps := problem.steps or problem._steps_to_settle(problem.theta):
+        return steps
+    raise ValueError(
+        f"The policy never settles, so {who} cannot tell how long to run. Give the problem a "
+        "`duration`."
+    )
+
+
+def chosen(loop: ClosedLoop, x: Array) -> Array:
+    """The policy's input at a nominal state."""
+    return loop.act(jnp.int64(0), at(loop, x).start())[0]
+
+
 def held(loop: ClosedLoop, x: Array, u: Array, steps: Any, discount: Any) -> tuple[Array, Array]:
     """The nominal state after so many steps of one input, and their discounted cost."""
 
@@ -122,6 +181,34 @@ def held(loop: ClosedLoop, x: Array, u: Array, steps: Any, discount: Any) -> tup
     first = at(loop, x).start(), jnp.ones(()), jnp.zeros(())
     z, _, total = lax.fori_loop(jnp.int64(0), steps, advance, first)
     return loop.x(z), total
+
+
+class Ahead(NamedTuple):
+    """So many steps under the policy, with the state kept within a box."""
+
+    steps: int
+    hold: int  # of those steps, how many a given input takes over
+    discount: float
+    low: Any = -np.inf
+    high: Any = np.inf
+
+    def step(self, loop: ClosedLoop, x: Array, u: Array) -> tuple[Array, Array]:
+        x, cost = held(loop, x, u, 1, 1.0)
+        return clipped(x, self.low, self.high), cost
+
+    def __call__(self, loop: ClosedLoop, x: Array, u: Array) -> tuple[Array, Array]:
+        """The last state, and the discounted cost. An empty u leaves every step to the policy."""
+
+        def advance(carry: Any, k: Array) -> Any:
+            x, fade, total = carry
+            own = chosen(loop, x)
+            x, cost = self.step(loop, x, jnp.where(k < self.hold, u, own) if len(u) else own)
+            return (x, fade * self.discount, total + fade * cost), None
+
+        (x, _, total), _ = lax.scan(
+            advance, (x, jnp.ones(()), jnp.zeros(())), jnp.arange(self.steps)
+        )
+        return x, total
 
 
 def cheapest(

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 
+from robustune.bellman.stage import Ahead, Stage
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
+from robustune.problem.loop import ClosedLoop
 
 
 class Values:
@@ -34,9 +38,47 @@ class Values:
             raise ValueError(
                 f"plant is {plant}, but there are values for {counted(count, 'plant')}."
             )
-        shares = enumerate(self.weights) if plant is None else [(int(plant), 1.0)]
-        total = sum(w * self._each(rows, i) for i, w in shares) if len(rows) else np.zeros(0)
+        plants, weights = (range(count), self.weights) if plant is None else ([plant], np.ones(1))
+        total = self._each(rows, list(map(int, plants))) @ weights if len(rows) else np.zeros(0)
         return np.reshape(total, states.shape[:-1])[()]
 
-    def _each(self, x: np.ndarray, plant: int) -> np.ndarray:
+    def _each(self, x: np.ndarray, plants: list[int]) -> np.ndarray:
+        """Shape (states, plants)."""
         raise NotImplementedError
+
+
+class Form:
+    """A family of value functions, traced. A `table` picks one for each plant."""
+
+    def V(self, table: Any, loop: ClosedLoop, plant: Array, x: Array) -> Array:
+        raise NotImplementedError
+
+    def Q(
+        self, table: Any, loop: ClosedLoop, plant: Array, x: Array, u: Array, ahead: Ahead
+    ) -> Array:
+        following, cost = ahead(loop, x, u)
+        return cost + ahead.discount**ahead.steps * self.V(table, loop, plant, following)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Approximation(Values):
+    """The values of the policy with these `params`."""
+
+    _stage: Stage
+    _form: Form
+    _table: Any
+    _params: Any
+
+    @property
+    def weights(self) -> np.ndarray:  # type: ignore[override]
+        return self._stage.weights
+
+    @property
+    def nx(self) -> int:
+        return self._stage.nx
+
+    def _each(self, x: np.ndarray, plants: list[int]) -> np.ndarray:
+        return self._stage.bind(self._all, (self._table, self._params), [x])(steps=1)[:, plants]
+
+    def _all(self, table: Any, params: Any, data: Any, x: Array) -> Array:
+        return self._stage.each(data, lambda loop, i: self._form.V(table, loop, i, x), params)

@@ -1,0 +1,177 @@
+"""`improve`: global steps, which minimise L + V(F) over every input, in turn with `tune` (§13)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.optimize import minimize
+
+from robustune.bellman.critics import KINDS, trainer
+from robustune.bellman.quadratics import Librarian
+from robustune.bellman.region import Region
+from robustune.bellman.search import Search, Trial
+from robustune.bellman.stage import Ahead, Stage, at, cheapest, chosen, steps_of
+from robustune.bellman.values import Approximation, Form
+from robustune.describing import inputs
+from robustune.describing.leaves import clipped
+from robustune.policies.blocks import taken
+from robustune.policies.policy import Limits
+from robustune.problem import Problem, arguments
+from robustune.problem.loop import ClosedLoop
+from robustune.problem.scenario import Cases
+from robustune.tuning import tune
+
+_FAR_TRIES, _NEAR_TRIES = 16, 12
+_SHARES = 1, 0.5, 0.25, 0.1, 0
+_TRUSTED = 0.3  # the share by which a quadratic model may promise less than its own V
+_STATES, _MODELS, _JUDGES = 1000, 1500, 256
+
+
+class GlobalStep:
+    """Finds the best input at many states, and moves the policy towards those while its `judge` falls."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        form: Form,
+        limits: Limits,
+        ahead: Ahead,
+        judge: Callable[[np.ndarray], float],
+    ) -> None:
+        self.stage, self.form, self.limits, self.ahead = stage, form, limits, ahead
+        self.judge = judge
+        self._misfit = jax.jit(jax.value_and_grad(self._distance))
+
+    def __call__(
+        self, values: Approximation, theta: np.ndarray, x: np.ndarray, rng: Any
+    ) -> np.ndarray:
+        parameters = self.stage.wiring.parameters
+        draws = rng.random((len(x), _FAR_TRIES + _NEAR_TRIES, self.stage.nu))
+        y, u = self.stage.bind(self._best, (values._table, values._params), [x, draws])()
+        bounds = np.column_stack([parameters.low, parameters.high])
+        aim = minimize(
+            lambda theta: tuple(map(np.asarray, self._misfit(theta, y, u))),
+            theta,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=bounds,
+            options={"maxiter": 150, "gtol": 1e-10, "ftol": 1e-12},
+        ).x
+        trials = [theta + share * (aim - theta) for share in _SHARES]
+        return min(trials, key=self.judge)
+
+    def _best(self, table: Any, params: Any, data: Any, x: Array, draws: Array) -> Any:
+        stage, (low, high) = self.stage, self.limits
+
+        def Q(u: Array) -> Array:
+            def own(loop: ClosedLoop, plant: Array) -> Array:
+                return self.form.Q(table, loop, plant, x, u, self.ahead)
+
+            return stage.weights @ stage.each(data, own, params)
+
+        def trial(i: Array, best: Array) -> Array:
+            far = low + (high - low) * taken(draws, i)
+            reach = 0.2 * jnp.exp(0.35 * (_FAR_TRIES - i))
+            return clipped(
+                jnp.where(i < _FAR_TRIES, far, best + reach * (far - (low + high) / 2)), low, high
+            )
+
+        def seen(loop: ClosedLoop, _: Array) -> tuple[Array, Array]:
+            return loop.y(jnp.int64(0), at(loop, x).start()), chosen(loop, x)
+
+        y, u = stage.each(data, seen, params)
+        return y, cheapest(Q, clipped(u[0], low, high), trial, len(draws))
+
+    def _distance(self, theta: Array, y: Array, u: Array) -> Array:
+        """`y` has a row for each state and plant. An input beyond a limit is as good as one at it."""
+        wiring, (low, high) = self.stage.wiring, self.limits
+        params = wiring.parameters.assembled(
+            wiring.parameters.pieces(theta), wiring.parameters.frozen
+        )
+
+        def act(y: Array) -> Array:
+            return wiring.law.act(params, jnp.int64(0), jnp.zeros(()), (), y, jnp.zeros_like(y))[0]
+
+        errors = (jax.vmap(jax.vmap(act))(y) - u[:, None]) / np.where(high > low, high - low, 1)
+        return (errors**2).sum(axis=2).mean(axis=0) @ self.stage.weights / self.stage.weights.sum()
+
+
+def improve(
+    problem: Problem,
+    values: str = "hdp",
+    *,
+    region: Any,
+    limits: Any,
+    periodic: Iterable[int] = (),
+    rounds: int = 3,
+    steps: int = 5,
+    hold: int | None = None,
+    discount: float | None = None,
+    max_iterations: int = 100,
+    seed: int = 0,
+    **options: Any,
+) -> Search:
+    """Tune the problem's policy, then try to lift it out of that minimum. The best is kept.
+
+    Args:
+        values: A kind of `critic`, or "nearest" or "blend" for a `library`.
+        region: `(lows, highs)` of the states over which the policy is improved.
+        limits: `(low, high)` on the inputs that are tried.
+        rounds: Each takes so many global `steps`, and then tunes for up to `max_iterations`.
+        hold: The steps for which a trial input is held. By default a hundredth of the problem's.
+        discount: Of the values. By default the problem's, but at most 1 - 1 / its steps.
+        options: Those of `critic`.
+    """
+    stage, rng = Stage.of(problem, "improve"), np.random.default_rng(seed)
+    box, bounds = Region.of(region, stage.nx, periodic), stage.limits(limits)
+    rounds, steps = inputs.count(rounds, "rounds", 1), inputs.count(steps, "steps", 1)
+    length = steps_of(problem, "improve")
+    hold = -(-length // 100) if hold is None else inputs.count(hold, "hold", 1)
+    fade = (
+        min(stage.discount, 1 - 1 / (length + 1))
+        if discount is None
+        else arguments.discount(discount)
+    )
+    form: Any
+    if values in ("nearest", "blend"):
+        if options:
+            raise TypeError(f"{next(iter(options))} is an option of critics, not of {values!r}.")
+        form = Librarian(
+            stage, box.drawn(_MODELS, rng), box, length, fade, _MODELS, values == "blend", _TRUSTED
+        )
+    elif str(values).lower() in KINDS:
+        options = {"epochs": 10} | options
+        form = trainer(stage, values, box, limits, fade, hold, seed, length, True, **options)
+    else:
+        raise ValueError(
+            f"values is {values!r}, but it must be one of {['nearest', 'blend', *KINDS]}."
+        )
+
+    starts, parameters = box.drawn(_JUDGES, rng), problem._parameters
+    judges = problem._objective.but(
+        Cases(starts), np.repeat(stage.weights[:, None], _JUDGES, axis=1)
+    )
+    step = GlobalStep(
+        stage,
+        form,
+        bounds,
+        Ahead(hold, hold, fade),
+        lambda theta: judges.rollouts(theta, length).value,
+    )
+    best = tune(problem, max_iterations=max_iterations, progress=False)
+    theta, history = problem.theta, [Trial("tune", best.cost, len(problem.theta), True)]
+    for _ in range(rounds):
+        for _ in range(steps):
+            theta = step(
+                form.fitted(parameters.params_at(theta)), theta, box.drawn(_STATES, rng), rng
+            )
+        moved = problem.but(policy=problem.policy_at(theta))
+        tuned = tune(moved, max_iterations=max_iterations, progress=False)
+        history.append(Trial("global steps", tuned.cost, len(theta), tuned.cost < best.cost))
+        best = tuned if history[-1].kept else best
+    return Search(best, tuple(history))
