@@ -1,0 +1,296 @@
+"""The opponent of §22, which chooses a start and the errors so that the loop misses its target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from robustune import sweeps
+from robustune.problem.batch import Trajectory
+from robustune.problem.loop import ClosedLoop, _at
+from robustune.robustness.disturbance import swept
+from robustune.robustness.errors import Errors, direction
+from robustune.robustness.flow import Flow, Path, aligned
+
+_LANES = {
+    "native": 64,
+    "xla": 256,
+}  # calls are padded to multiples of this, so that they share one program
+_AT_ONCE = 2**15
+_MOVES, _REPLIES = 12, 6  # of an opponent that may move the start, and of one that may not
+
+
+class Target(NamedTuple):
+    """The loop misses by the norm of `root @ (its last state - centre)`, and succeeds up to 1."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    whole: bool = False  # whether that is of all its states, or of the nominal ones
+    is_box: bool = False  # whether the norm is the largest entry
+
+
+class Setting(NamedTuple):
+    """What the runs of one call share."""
+
+    first: Any
+    steps: Any
+    anchored: Any  # whether hidden states begin as on the nominal path, or as `simulate` has them
+    on: Any  # 0 turns the errors off
+    arrives: Any  # whether a run ends as soon as it is within the target
+    centre: Any
+    root: Any
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A `System`, whose outputs are its misses along the way and at the end, its steps and its arrivals."""
+
+    game: Game
+    loop: ClosedLoop
+    setting: Setting
+    point: Array  # a nominal state, and then an offset to every state
+    shares: Array
+    units: Any  # a function of the step
+
+    def start(self) -> Any:
+        z, x = (_at(rows, self.setting.first, 0) for rows in self.game.nominal[:2])
+        (_, memory), lift = self.loop.start(), self.loop.member.model.lift
+        here, state_of = ravel_pytree((lift(self.point[: len(x)]), memory))
+        hidden = z - ravel_pytree((lift(jnp.asarray(x)), memory))[0]
+        return state_of(here + self.setting.anchored * hidden + self.point[len(x) :])
+
+    def act(self, k: Array, z: Any) -> Array:
+        return self.units(k)
+
+    def advance(self, k: Array, z: Any, units: Array) -> Any:
+        first, on = self.setting.first, self.setting.on
+        return self.game.errors.advance(self.loop, first + k, z, units, self.shares, on)
+
+    def outputs(self, k: Array, z: Any, units: Array, following: Any) -> Array:
+        rows = self.game.nominal.z if self.game.target.whole else self.game.nominal.x
+        miss = self._miss(following, _at(rows, self.setting.first + k + 1, 0)).sum()
+        # The logarithm rewards lingering, which leads to saddles and traps; a square only rewards distance.
+        return jnp.stack([jnp.log1p(miss), 0, 1, self.setting.arrives * (miss < 0.99)])
+
+    def finish(self, k: Array, z: Any) -> Array:
+        parts = self._miss(z, self.setting.centre)
+        return jnp.stack([0, parts.max() if self.game.target.is_box else parts.sum(), 0, 0])
+
+    def played(self) -> tuple[Array, Array]:
+        """The squared miss, and the last nominal state."""
+        horizon = sweeps.Horizon(self.setting.steps, None)
+        (_, miss, steps, _), z = sweeps.rollout(self, horizon, jnp.eye(4)[3], jnp.float64(0.5))
+        lost = ~(miss < jnp.inf) | ((steps < horizon.steps) & ~(miss < 1))
+        return jnp.where(lost, jnp.inf, miss), self.loop.x(z)
+
+    def _miss(self, z: Any, centre: Array) -> Array:
+        state = ravel_pytree(z)[0] if self.game.target.whole else self.loop.x(z)
+        return (self.setting.root @ (state - centre)) ** 2
+
+
+class Game:
+    """One plant. `nominal` has one row for a goal. No run is longer than `capacity` steps."""
+
+    def __init__(
+        self, flow: Flow, nominal: Path, errors: Errors, target: Target, steps: int, capacity: int
+    ) -> None:
+        self.flow, self.nominal, self.errors, self.target = flow, nominal, errors, target
+        self.steps, self.capacity = steps, 1 << (capacity - 1).bit_length()
+        self.states, self._sight = nominal.x.shape[1], steps // 2 + 1 if target.whole else steps
+        self.size = self.states + flow.size  # of a point
+
+    def setting(self, first: int = 0, **changes: Any) -> Setting:
+        follows, (centre, root, whole, _) = float(len(self.nominal.z) > 1), self.target
+        usual = Setting(first, self.steps - first, follows, 1.0, float(whole), centre, root)
+        return usual._replace(**changes)
+
+    def attack(
+        self,
+        setting: Setting,
+        rng: np.random.Generator,
+        centres: np.ndarray,
+        spans: Any = None,
+        *,
+        limits: Any = (-np.inf, np.inf),
+        enough: float = 1.0,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each centre, the widest miss that one climb finds, and the nearest point that misses.
+
+        `spans` is `(axes, radii)`: then the start may be `centre + radius * axes @ v` for |v| ≤ 1.
+        Rows and axes that are too short are of the nominal state alone, which stays within `limits`.
+        """
+        count, errors, size = len(centres), self.errors, self.size
+        axes, radii = spans or (np.zeros((1, 1)), np.zeros(count))
+        moves = _MOVES if spans else _REPLIES if errors and setting.on else 1
+        v = rng.normal(size=(count, size)) * (np.arange(size) < axes.shape[1])
+        v /= np.linalg.norm(v, axis=1, keepdims=True)
+        # Neighbours begin with opposite errors. If the end is fixed, every other pair aims at it alone.
+        number, pairs = np.arange(count), (count + 1) // 2
+        signs = np.where(number % 2, -1.0, 1.0)[:, None]
+        units = rng.choice([-1.0, 1.0], (pairs, errors.size)).repeat(2, axis=0)[:count] * signs
+        shares = (
+            rng.uniform(-1.5, 1.5, (pairs, len(errors.ranges))).repeat(2, axis=0)[:count] * signs
+        )
+        low, high = (
+            _padded(np.broadcast_to(x, self.states), size, fill=f)
+            for x, f in zip(limits, (-np.inf, np.inf), strict=True)
+        )
+        # With no errors to choose along the way, the early steps show well enough where to move the start.
+        sight = min(setting.steps, self._sight if not errors.size else setting.steps) * (moves > 1)
+        leading = setting, moves, sight, enough**2, _padded(axes, size, size), low, high
+        each = (
+            _padded(centres, count, size),
+            radii,
+            v,
+            (shares.clip(-1, 1) + 1) / 2,
+            units,
+            number // 2 % 2 * (1.0 - setting.arrives),
+        )
+        squares, points = self._each(self._climb, leading, each, setting.steps)
+        return np.sqrt(squares), points[:, : centres.shape[1]]
+
+    def hop(
+        self, setting: Setting, x: np.ndarray, shares: np.ndarray, units: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From each nominal state under one steady error: the miss, and the last nominal state."""
+        squares, ends = self._each(
+            self._hop, (setting, shares, units), (_padded(x, len(x), self.size),), 1
+        )
+        return np.sqrt(squares), ends
+
+    def leverage(self) -> np.ndarray:
+        """How the errors' units and shares move the next state, from the goal."""
+        leading = self.flow.theta, self.setting(anchored=1.0)
+        return self.flow.batch.bind(self._leverage, leading, self.flow.cases)(steps=1)[0]
+
+    def _leverage(self, own: Trajectory, theta: Array, setting: Setting, _: None) -> Array:
+        loop, size = aligned(own.at(theta)), self.errors.size
+        point = jnp.append(self.nominal.x[0], np.zeros(self.flow.size))
+
+        def following(choice: Array) -> Array:
+            run = _Run(self, loop, setting, point, choice[size:] + 0.5, None)
+            return ravel_pytree(run.advance(jnp.int64(0), run.start(), choice[:size]))[0]
+
+        return jax.vmap(lambda d: following(d / 2) - following(-d / 2))(
+            jnp.eye(size + len(self.errors.ranges))
+        ).T
+
+    def _each(self, program: Any, leading: Any, each: Any, steps: int) -> list[np.ndarray]:
+        count, parts, block = len(each[0]), [], _LANES[self.flow.batch.executors[0]]
+        for begin in range(0, count, _AT_ONCE):
+            lanes = min(_AT_ONCE, -(-(count - begin) // block) * block)
+            rows = np.arange(begin, begin + lanes).clip(max=count - 1)
+            own = tuple(x[None, rows] for x in each)
+            parts.append(
+                self.flow.batch.bind(program, (self.flow.theta, *leading), self.flow.cases, own)(
+                    steps=steps
+                )
+            )
+        return [np.concatenate(rows, axis=1)[0, :count] for rows in zip(*parts, strict=True)]
+
+    def _hop(
+        self,
+        own: Trajectory,
+        theta: Array,
+        setting: Setting,
+        shares: Array,
+        units: Array,
+        each: Any,
+    ) -> Any:
+        units = self.errors.farthest(units, units) if self.errors.size else units
+        run = _Run(self, aligned(own.at(theta)), setting, each[0], shares, lambda k: units)
+        return run.played()
+
+    def _climb(self, own: Trajectory, theta: Array, setting: Setting, *args: Any) -> Any:
+        """Everything follows the direction of its gradient in ever shorter steps, and a start that fails
+        is drawn inward. Errors that aim at the end alone go straight to their bounds."""
+        moves, sight, enough, axes, low, high, (centre, radius, v, shares, steady, at_end) = args
+        loop, errors = aligned(own.at(theta)), self.errors
+        horizon, weights = sweeps.Horizon(sight, None), jnp.stack([1 - at_end, 1, 0, 0])
+        first_plan = jnp.tile(
+            errors.farthest(steady, steady), (self.capacity if errors.size else 1, 1)
+        )
+
+        def move(carry: Any) -> Any:
+            i, worst, where, radius, stride, v, shares, plan = carry
+
+            def build(p: Any) -> _Run:
+                def units(k: Array) -> Array:
+                    return _at(p[2], k, 0)
+
+                return _Run(self, loop, setting, p[0], p[1], units)
+
+            point = jnp.clip(centre + radius * (axes @ v), low, high)
+            miss, _ = build(p := (point, shares, plan)).played()
+            V_point, V_shares, ways = swept(own, build, p, horizon, weights)[1]
+            if errors.size:
+                share = jnp.where(at_end > 0, 1, stride / 2)
+                plan += share * (jax.vmap(errors.farthest)(ways, plan) - plan)
+            v = v + stride * direction(V_point @ axes)
+            shares = jnp.clip(shares + stride / 2 * ((V_shares > 0) * 1.0 - (V_shares < 0)), 0, 1)
+            v /= jnp.sqrt(jnp.maximum(v @ v, 1))
+            where = jnp.where(miss > jnp.minimum(worst, enough), point, where)
+            radius = jnp.where(miss > enough, 0.85 * radius, radius)
+            return i + 1, jnp.maximum(miss, worst), where, radius, 0.7 * stride, v, shares, plan
+
+        def goes_on(carry: Any) -> Array:
+            i, worst, _, radius, *_ = carry
+            return (i < moves) & ((worst <= enough) | (radius > 0))
+
+        first = jnp.int64(0), jnp.float64(-1), centre, radius, jnp.float64(2), v, shares, first_plan
+        return lax.while_loop(goes_on, move, first)[1:3]
+
+
+def _padded(x: np.ndarray, *shape: int, fill: float = 0.0) -> np.ndarray:
+    return np.pad(
+        x.astype(float),
+        [(0, a - b) for a, b in zip(shape, x.shape, strict=True)],
+        constant_values=fill,
+    )
+
+
+class Judge:
+    """The games of all the plants, from one step on and within limits. A start must win them all."""
+
+    def __init__(
+        self, games: list[Game], first: int, limits: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        self.games, self.first, self.limits, self.rng = games, first, limits, rng
+        self.tried = 0
+
+    def wait(self, factor: float) -> None:
+        for game in self.games:
+            game.steps = round(game.steps * factor)
+
+    def fails(self, x: np.ndarray) -> np.ndarray:
+        failed, tries = np.zeros(len(x), bool), 4 if self.games[0].errors else 1
+        for game in self.games:
+            if len(left := np.flatnonzero(~failed)):
+                misses, _ = game.attack(
+                    game.setting(self.first), self.rng, x[left].repeat(tries, axis=0)
+                )
+                failed[left] = (misses > 1).reshape(-1, tries).any(axis=1)
+        self.tried += len(x)
+        return failed
+
+    def search(
+        self, centres: np.ndarray, axes: np.ndarray, radii: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Whether a climb within each ellipsoid finds a start that fails, and the starts that did."""
+        broken, found = np.zeros(len(centres), bool), []
+        for game in self.games:
+            misses, points = game.attack(
+                game.setting(self.first), self.rng, centres, (axes, radii), limits=self.limits
+            )
+            broken |= misses > 1
+            found.append(points[misses > 1])
+        return broken, np.vstack(found)
+
+    def inside(self, x: np.ndarray) -> np.ndarray:
+        return ((x >= self.limits[0]) & (x <= self.limits[1])).all(axis=-1)
