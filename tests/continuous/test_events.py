@@ -238,11 +238,11 @@ def test_events_at_one_instant_all_happen_and_a_fast_guard_is_not_skipped():
         ),
         (lambda: decay(until=lambda s: [s.t, s.t]), "a guard is one"),
         (lambda: decay().final_times(), "no `until`"),
-        (lambda: ddp(decay()), "Sequence"),
+        (lambda: ddp(decay()), "continuous"),
     ],
 )
 def test_what_cannot_follow_events_is_refused(use, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(ValueError, match=message):
         use()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,47 +13,46 @@ from robustune.describing import extras
 
 Rates = Callable[[Array, Array], Array]
 
-_NODES = 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1
-_ROWS = (
-    (1 / 5,),
-    (3 / 40, 9 / 40),
-    (44 / 45, -56 / 15, 32 / 9),
-    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
-    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
-    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
-)
-_ERROR = 71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40
-
 
 class Stepped(NamedTuple):
     y: Array
-    error: Array
+    error: Callable[[Array], Array]  # its squared length, given each entry's unit
     is_stiff: Any  # whether stability, not accuracy, keeps the step this short
 
 
 class Stepper(Protocol):
-    """Its error estimate is of fifth order in the step."""
-
     def __call__(self, rates: Rates, t: Array, y: Array, h: Array, size: int) -> Stepped:
         """Only the first `size` entries of y feed back."""
+
+    def root(self, error: Array) -> Array:
+        """How the step's length scales with a squared error. Square roots cost less than a power."""
 
 
 @dataclass(frozen=True)
 class DormandPrince:
-    """The explicit pair of orders 5 and 4."""
+    """The explicit method of order 8, with error estimates of orders 5 and 3 (Hairer's DOP853)."""
 
     def __call__(self, rates: Rates, t: Array, y: Array, h: Array, size: int) -> Stepped:
-        def mixed(weights: Sequence[float]) -> Array:
-            first, *rest = (w * k for w, k in zip(weights, slopes, strict=True) if w)
-            return h * sum(rest, first)
+        from scipy.integrate import DOP853  # slow to import
+
+        def mixed(weights: Any) -> Array:
+            first, *rest = (w * k for w, k in zip(weights.tolist(), slopes, strict=False) if w)
+            return sum(rest, first)
+
+        def error(units: Array) -> Array:
+            fifth, third = (jnp.sum((mixed(E) / units) ** 2) for E in (DOP853.E5, DOP853.E3))
+            return (h * fifth) ** 2 / (fifth + 0.01 * third + 1e-300)
 
         slopes, stages = [rates(t, y)], []
-        for node, row in zip(_NODES, _ROWS, strict=True):
-            stages.append(y + mixed(row))
+        for node, row in zip([*DOP853.C[1:], 1], [*DOP853.A[1:], DOP853.B], strict=True):
+            stages.append(y + h * mixed(row))
             slopes.append(rates(t + node * h, stages[-1]))
         # The last two stages are at one time, so their differences show the fastest rate.
         dk, dy = ((x[-1] - x[-2])[:size] for x in (slopes, stages))
-        return Stepped(stages[-1], mixed(_ERROR), h**2 * (dk @ dk) > 4 * (dy @ dy))
+        return Stepped(stages[-1], error, h**2 * (dk @ dk) > 9 * (dy @ dy))
+
+    def root(self, error: Array) -> Array:
+        return jnp.sqrt(jnp.sqrt(jnp.sqrt(jnp.sqrt(error))))
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,8 @@ class Diffrax:
         ends = jnp.zeros(()), jnp.ones(())
         state = solver.init(term, *ends, y, None)
         following, error, _, _, result = solver.step(term, *ends, y, None, state, False)
-        return Stepped(
-            following, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf), False
-        )
+        error = jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf)
+        return Stepped(following, lambda units: jnp.sum((error / units) ** 2), False)
+
+    def root(self, error: Array) -> Array:
+        return error**0.1

@@ -103,12 +103,10 @@ class Search(NamedTuple):
             lambda t, y: self.held(t, y, modes).rates, t, self.y, h, self.size
         )
         gaps = Gaps.at(self.held, t + h, y, modes)
-        excess = jnp.sum((error / (self.scale + abs(y))) ** 2) / self.pace.tolerance**2
+        excess = error(self.scale + abs(y)) / self.pace.tolerance**2
         excess = jnp.maximum(excess, self._roughness(gaps, h))
         accurate = excess <= 1
-        # Square roots make excess**(-3/32), which is near enough to the usual -1/10.
-        root = jnp.sqrt(jnp.sqrt(jnp.sqrt(jnp.sqrt(excess))))
-        factor = jnp.where(excess < 1e7, jnp.minimum(0.85 / (root * jnp.sqrt(root)), 5.0), 0.2)
+        factor = jnp.where(excess < 1e9, jnp.minimum(0.8 / self.stepper.root(excess), 5.0), 0.2)
         cut_short = accurate & (h < s.natural)
         natural = jnp.where(cut_short, s.natural, h * factor)
         tried = s._replace(
@@ -125,7 +123,7 @@ class Search(NamedTuple):
         missed = abs(b.m - a.m - h * (a.d + b.d) / 2)
         share = missed / (0.03 * (abs(a.m) + abs(b.m) + h * (abs(a.d) + abs(b.d))))
         counts = (share > 0) & (h > 1e-2 * self.pace.longest * self.span)
-        return jnp.where(counts, share**4, 0.0).max()
+        return jnp.where(counts, share**8, 0.0).max()
 
     def _aimed(self, s: Stride) -> Stride:
         """Newton's method on the first margin to run out, kept inside a bracket."""

@@ -66,7 +66,7 @@ class Integrated:
         t, y, pace = jnp.asarray(self.pace.begin, float), self._first, self.pace
         modes = self.held.frozen()(t, lax.stop_gradient(y), None).modes
         zero, none = jnp.zeros(()), jnp.zeros(self.guards)
-        natural, peaks = 0.05 * pace.longest * pace.span, abs(lax.stop_gradient(y))
+        natural, peaks = 0.2 * pace.longest * pace.span, abs(lax.stop_gradient(y))
         log = Log(zero, zero - 1, zero, zero, natural, peaks, zero, t, none - 1e100, none)
         return State(t, y, modes, log)
 
@@ -84,8 +84,9 @@ class Integrated:
         lag = jnp.where((d < 0) & (abs(m) <= -10 * SHARP * search.span * d), -1 / d, 0.0)
         following = self._logged(search, s, hit, arrives & (stop == self.pace.end), log)
         log = Log(*(jnp.where(running, a, b) for a, b in zip(following, log, strict=True)))
+        moves = s.done & (log.fault != Fault.ENDLESS)
         return Action(
-            jnp.where(s.done, s.h, 0.0), jnp.where(s.done, s.y, y), stop, arrives, hit, lag, log
+            jnp.where(moves, s.h, 0.0), jnp.where(moves, s.y, y), stop, arrives, hit, lag, log
         )
 
     def _logged(self, search: Search, s: Stride, hit: Array, is_last: Array, log: Log) -> Log:
@@ -180,11 +181,12 @@ class Integrated:
         a = self.act(0, z, stop)
         return self.after(z, a, a.y)
 
-    def run(self, bound: Any = jnp.inf) -> State:
-        """To the end, or until the cost so far passes `bound`."""
+    def run(self, bound: Any = jnp.inf, most: Any = MOST_STEPS) -> State:
+        """To the end, or until the cost so far passes `bound` or the steps pass `most`."""
 
         def unfinished(z: State) -> Array:
-            return (z.log.fault == Fault.RUNNING) & ~(z.y[self.flow.size] > bound)
+            within = ~(z.y[self.flow.size] > bound) & (z.log.steps <= most)
+            return (z.log.fault == Fault.RUNNING) & within
 
         z = lax.while_loop(unfinished, self.stepped, self.start())
         fault = jnp.where(z.log.fault == Fault.RUNNING, float(Fault.DIVERGED), z.log.fault)

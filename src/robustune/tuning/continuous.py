@@ -8,11 +8,10 @@ import numpy as np
 
 from robustune.integration import Fault
 from robustune.problem.continuous.flow import GUARD
+from robustune.problem.continuous.integrator import SEARCHING
 from robustune.problem.objective import Objective
 from robustune.tuning.plans import ByRollouts, Evidence
 from robustune.tuning.run import Run, Verdict
-
-_FIRST_LEVEL = 2
 
 
 class ByIntegration(ByRollouts):
@@ -25,7 +24,7 @@ class ByIntegration(ByRollouts):
         integrator, objective = self.integrator, self.objective
         # Steps are chosen afresh for each θ, which makes the cost slightly rough.
         run.tolerance = max(run.tolerance, 1e-4 * integrator.accuracy)
-        integrator.level, integrator.failure = _FIRST_LEVEL, None
+        integrator.level, integrator.failure = SEARCHING, None
         objective.rollouts(theta, self.steps or 1024)
         if (failure := integrator.failure) and failure.reason.startswith("At t=0 "):
             raise ValueError(f"{failure.reason}.")

@@ -61,9 +61,9 @@ class LoopFlow:
     def jumped(self, t: Array, y: Array, fired: Array) -> Array:
         after = y
         for i in range(len(self.events)):
-            after = jnp.where(fired[i], self._effect(i, t, _only_if(fired[i], y)), after)
+            after = jnp.where(fired[i], self._effect(i, t, only_if(fired[i], y)), after)
         for j, i in enumerate(self.missable, len(self.events)):
-            event, seen = self.events[i], _only_if(fired[j], y)
+            event, seen = self.events[i], only_if(fired[j], y)
             gap = self._called(event.guard, t, seen)
             change = self._effect(i, t, seen) - y
             if event.changes_phase:  # its rates are blended instead
@@ -114,6 +114,6 @@ class LoopFlow:
         return after
 
 
-def _only_if(used: Array, y: Array) -> Array:
-    """Away from its guard a jump may be NaN, which must not flow back."""
-    return jnp.where(used, y, jax.lax.stop_gradient(y))
+def only_if(used: Array, y: Any) -> Any:
+    """What is not used, such as a jump away from its guard, may be NaN. That must not flow back."""
+    return jax.tree.map(lambda x: jnp.where(used, x, jax.lax.stop_gradient(x)), y)

@@ -22,7 +22,8 @@ from robustune.problem.wiring import Wiring
 
 T = TypeVar("T")
 TICKS = 1024  # in a duration
-_FINEST = 3e-15
+SEARCHING = 3  # the level at which a search begins
+_FINEST = 2e-15
 _COUNTERPARTS = {
     programs.totals: Totals,
     programs.gradient: Gradient,
@@ -58,7 +59,7 @@ class Failure(NamedTuple):
 class Integrator:
     """The tuner counts time in ticks, which have nothing to do with the steps taken.
 
-    Each `level` has steps half as long as the one before.
+    Each `level` allows a step a 32nd of the error, and half the length, of the one before.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Integrator:
         self.failure: Failure | None = None  # the latest, until it is cleared
         self.final_times = np.zeros((len(wiring.names), cases.total))  # of the latest runs
         self._counts: dict[Any, int] = {}
-        self._undefined: dict[Batch, bool] = {}  # whether its latest derivative was
+        self._derivatives: dict[Batch, Any] = {}  # the latest, after their value
         if stiff:
             self._stiffen()
 
@@ -99,9 +100,13 @@ class Integrator:
         return 2.0 ** round(math.log2(0.02 / rates[(len(rates) - 1) // 2])) if len(rates) else 2**-6
 
     def course(self, ticks: int, discount: float) -> np.ndarray:
-        tolerance, longest = 0.1 * self.accuracy / 32**self.level, 0.125 / 2**self.level
+        tolerance, longest = 3 * self.accuracy / 32**self.level, 0.125 / 2**self.level
         span = TICKS * self.tick
-        return np.array(Course(ticks * self.tick, tolerance, span, longest, math.log(discount)))
+        return np.array([*Course(ticks * self.tick, tolerance, span, longest, math.log(discount))])
+
+    @property
+    def is_finest(self) -> bool:
+        return self.course(0, 1)[1] < 32 * _FINEST
 
     def checked(
         self, run: Callable[[], T], agree: Callable[[T, T, float], bool], level: int = 1
@@ -117,7 +122,7 @@ class Integrator:
             if self.stiffened():
                 return self.checked(run, agree, level)
             self.level, self.failure = self.level + 1, None
-            fine, is_last = run(), self.course(0, 1)[1] < 32 * _FINEST
+            fine, is_last = run(), self.is_finest
             if self.failure and self.stiffened():
                 return self.checked(run, agree, level)
             if self.failure and self.failure.fault is not Fault.DIVERGED:
@@ -137,14 +142,13 @@ class Integrator:
         """Of a run that gives a value, and perhaps its derivatives by θ in rising order."""
 
         def agree(coarse: Any, fine: Any, negligible: float) -> bool:
-            if not all(np.isfinite(x).all() for x in fine):
-                return True
-            reach, value = 1 + abs(theta).max(initial=0), np.max(np.abs(fine[0]))
-            for order, (a, b) in enumerate(zip(coarse, fine, strict=True)):
-                size = np.max(np.abs(b), initial=0) + 0.1 * value / reach**order
-                if not np.max(np.abs(a - b), initial=0) <= 3 * self.accuracy * size + negligible:
-                    return False
-            return True
+            sizes = [float(np.abs(x).max(initial=0)) for x in fine]
+            reach = 1 + abs(theta).max(initial=0)
+            return not math.isfinite(sum(sizes)) or all(
+                np.abs(a - b).max(initial=0)
+                <= 3 * self.accuracy * (size + 0.1 * sizes[0] / reach**order) + negligible
+                for order, (a, b, size) in enumerate(zip(coarse, fine, sizes, strict=True))
+            )
 
         with np.errstate(all="ignore"):
             return self.checked(run, agree, level)
@@ -178,33 +182,39 @@ class Integrator:
         kind, calls = _COUNTERPARTS[program], dict[Any, Any]()
 
         def called(kind: Any, *args: Any, steps: int) -> tuple[Any, Endings]:
-            if (own := kind(self.stepper, self.until)) not in calls:
-                results = 2 if kind is Gradient else 3
-                sums = (True, False, False) if kind is Totals else (summed,) * results
-                calls[own] = batch.bind(own, args, cases, weights, (*sums, False))
-            *results, endings = calls[own](*args, steps=steps)
+            if (key := (kind, type(self.stepper))) not in calls:
+                sums = (summed,) * (2 if kind is Gradient else 3)
+                sums = (True, False, False) if kind is Totals else sums
+                own = kind(self.stepper, self.until)
+                calls[key] = batch.bind(own, args, cases, weights, (*sums, False))
+            *results, endings = calls[key](*args, steps=steps)
             return tuple(results), Endings.of(endings)
+
+        def swept(theta: np.ndarray, course: np.ndarray, count: int, *more: Any) -> Any:
+            """A sweep must know its length. The last run's usually serves; if not, a rollout tells."""
+            if count:
+                results, endings = called(kind, theta, course, count, *more, steps=count)
+                if endings.fault.all():
+                    return results, endings
+            endings = called(Totals, theta, course, math.inf, steps=10 * count or 1000)[1]
+            done = endings.fault == Fault.DONE
+            count = _with_spares(endings.steps[done].max(initial=0))
+            while True:  # rounding may lead the sweep to other steps
+                results, own = called(kind, theta, course, count, *more, steps=count)
+                if own.fault[done].all():
+                    return results, endings
+                count *= 2
 
         def call(theta: np.ndarray, ticks: int, discount: float = 0, *more: Any, steps: int) -> Any:
             course, key = self.course(ticks, discount or leading[2]), (batch, self.level, ticks)
             count = self._counts.get(key, 0)
             if kind is Totals:
                 results, endings = called(Totals, theta, course, *more, steps=10 * count or 1000)
-            elif count:
-                results, endings = called(kind, theta, course, count, *more, steps=count)
-            if kind is not Totals and (not count or (endings.fault == Fault.RUNNING).any()):
-                endings = called(Totals, theta, course, math.inf, steps=10 * count or 1000)[1]
-                count, done = _most_steps(endings), endings.fault == Fault.DONE
-                while True:  # rounding may lead the sweep to other steps
-                    results, own = called(kind, theta, course, count, *more, steps=count)
-                    if not (done & (own.fault == Fault.RUNNING)).any():
-                        break
-                    count *= 2
-            if (endings.fault == Fault.DONE).all():
-                self._counts[key] = _most_steps(endings)
-                if kind is not Totals and np.max(np.abs(results[0])) < 1e100:
-                    self._undefined[batch] = not np.isfinite(results[-1]).all()
-            self.note(batch, cases, endings)
+            else:
+                results, endings = swept(theta, course, count, *more)
+                self._derivatives[batch] = results
+            if self.note(batch, cases, endings):
+                self._counts[key] = _with_spares(endings.steps.max())
             return results[::2] if program is programs.products_alone else results
 
         return call
@@ -212,7 +222,8 @@ class Integrator:
     def _blame(self, batch: Batch, order: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
         if not order and self.failure and self.failure.fault is Fault.UNDEFINED:
             raise ValueError(f"{self.failure.reason}.")
-        if order and self._undefined.get(batch):
+        value, *_, derivative = self._derivatives.get(batch, (0, 0))
+        if order and np.abs(value).max() < 1e100 and not np.isfinite(derivative).all():
             raise ValueError(
                 f"The {'second ' * (order - 1)}derivative of the run of "
                 f"{self.wiring.names[batch.places[0]]}, or of a plant like it, is not finite, though "
@@ -221,11 +232,12 @@ class Integrator:
             )
         return np.zeros((0, 0)), np.zeros((0, 0))
 
-    def note(self, batch: Batch, cases: Cases, endings: Endings) -> None:
+    def note(self, batch: Batch, cases: Cases, endings: Endings, spans: int = 1) -> bool:
+        """Whether these runs, each cut into so many spans, all came to their ends."""
         if cases.total == self.cases.total:
             self.final_times[batch.places] = endings.t
-        if (worst := endings.fault.max()) <= Fault.DONE:
-            return
+        if (worst := endings.fault.max()) <= Fault.DONE.value:
+            return True
         plant, case = np.argwhere(endings.fault == worst)[0]
         name, events = self.wiring.names[batch.places[plant]], batch.example.model.core.events
         guards = [f"the guard of {name}.events[{i}]" for i in range(len(events))]
@@ -234,11 +246,14 @@ class Integrator:
         kink = "a branch (a comparison, sign or limit) of the plant, policy or cost"
         culprit, t = np.nan_to_num(endings.culprit[plant, case]), endings.t[plant, case]
         guard = guards[int(culprit)] if 0 <= culprit < len(guards) else kink
-        where = f" from {'scenarios' if cases.is_driven else 'starts'}[{case}]" * (cases.total > 1)
+        where = f" from {'scenarios' if cases.is_driven else 'starts'}[{case // spans}]" * (
+            cases.total > spans
+        )
         reason = _REASONS[fault := Fault(worst)].format(guard=guard)
         self.failure = Failure(fault, f"At t={t:.6g} the run of {name}{where} {reason}")
+        return False
 
 
-def _most_steps(endings: Endings) -> int:
-    """With a few to spare, for parameters nearby."""
-    return int(1.02 * endings.steps[endings.fault == Fault.DONE].max(initial=0)) + 2
+def _with_spares(steps: float) -> int:
+    """For parameters nearby."""
+    return int(1.03 * steps) + 1

@@ -42,8 +42,7 @@ class Endings(NamedTuple):
 
     @staticmethod
     def of(rows: np.ndarray) -> Endings:
-        t, fault, *rest = np.moveaxis(rows, -1, 0)
-        return Endings(t, np.where(np.isfinite(fault), fault, Fault.DIVERGED), *rest)
+        return Endings(*rows.transpose(2, 0, 1))
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Gradient(Program):
         args = lambda p: self.system(own, p, course), theta, Horizon(steps, None), weight * COST
         forward = goes_forward(own.batch, most_parameters=0)
         totals, V_p = sweeps.sensitivities(*args) if forward else sweeps.gradient(own.loops, *args)
-        return weight * cost_of(totals), V_p, totals[1:]
+        return weight * cost_of(totals), V_p, ending_of(totals)
 
 
 class Products(Program):
@@ -92,7 +91,12 @@ class Products(Program):
             totals, V_p, rows = sweeps.sensitivity_products(*args, directions)
         else:
             totals, V_p, rows = sweeps.hessian_products(own.loops, *args, directions)
-        return weight * cost_of(totals), V_p, rows, totals[1:]
+        return weight * cost_of(totals), V_p, rows, ending_of(totals)
+
+
+def ending_of(totals: Array) -> Array:
+    """A sweep makes every total infinite if a state has overflowed."""
+    return jnp.where(jnp.isfinite(totals[2]), totals[1:], np.array([np.nan, Fault.DIVERGED, -1, 0]))
 
 
 def cost_of(totals: Array) -> Array:
