@@ -23,6 +23,7 @@ from robustune.problem import Problem, Scenario
 from robustune.problem.batch import Trajectory
 from robustune.problem.loop import ClosedLoop
 from robustune.problem.scenario import _require_disturbed
+from robustune.problem.wiring import require_sampled
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +132,7 @@ class Contest:
                 "An opponent raises the cost of runs of a given length, so the problem needs a `cost` "
                 "and a `duration`, and no `noise`."
             )
+        require_sampled({"plants[0]": problem.plants[0]})
         self.problem, self.effort = problem, inputs.number(effort, "effort")
         self.steps, wiring = problem.steps, problem._objective.wiring
         cores = {name: m.core for name, m in zip(wiring.names, wiring.models, strict=True)}
