@@ -92,6 +92,17 @@ def test_requirements_come_to_hold_throughout_the_box():
     assert result.report.applies[1].tolist() == [True] + [False] * len(result.added)
 
 
+def test_a_box_may_be_there_for_stability_alone():
+    problem = rt.Problem(
+        plants=first_order(0.9),
+        policy=rt.policies.Linear(0.3),
+        requirements=req.PoleDecay(2, plants=0, hard=False),
+    )
+    result = tune_over(problem, first_order, a=(0.9, 0.9), b=(1, 3))
+    assert result.stable and [plant["b"] for plant in result.added] == [3]
+    assert 0.6 < result.policy.K.item() < 1.9 / 3
+
+
 def test_a_loop_that_did_not_finish_has_not_converged():
     cut = tune_over(unit_problem(), first_order, a=(0.2, 1.3), max_rounds=1)
     assert not cut.converged and "max_rounds" in cut.status

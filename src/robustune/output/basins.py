@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,8 +24,9 @@ def plot_basin(
 ) -> Figure:
     """A slice along two states, with a colour for each part of a union.
 
-    The other states are those of the goal, or of the trajectory at each section's time. A loop with
-    one state is drawn against time. `labels` name the two axes.
+    Later sections of a trajectory show their central ellipsoids. The other states are those of the
+    goal, or of the trajectory at each section's time. A loop with one state is drawn against time.
+    `labels` name the two axes.
     """
     if not isinstance(basin, Basin):
         raise TypeError(f"plot_basin needs what basin returned, but got a {type(basin).__name__}.")
@@ -56,6 +58,9 @@ def plot_basin(
 
 def _plane(axes: Axes, part: Part, chosen: list[int], colour: str) -> None:
     for t, shape, centre in _sections(part):
+        if t:  # all of every section would hide the trajectory
+            middle = [abs(shape.centres - centre).sum(axis=1).argmin()]
+            shape = replace(shape, centres=shape.centres[middle], radii=shape.radii[middle])
         sides = [np.linspace(low, high, _PIXELS) for low, high in shape.extent.T[chosen]]
         x = np.tile(centre, (_PIXELS**2, 1))
         x[:, chosen] = np.stack(np.meshgrid(*sides), axis=-1).reshape(-1, 2)

@@ -169,14 +169,18 @@ def covered(
     if len(found.ends) > 1:
         cover.add(centre[None])
     low, high = judge.limits
-    even = cover.sift(low + sobol(n, samples, int(rng.integers(2**31))) * (high - low))
+
+    def even() -> np.ndarray:
+        return cover.sift(low + sobol(n, samples, int(rng.integers(2**31))) * (high - low))
+
     if pieces > 1 or not len(cover.centres):
         # With many states, little of a box is near its middle.
         near = (
             centre
             + rng.uniform(0, 2, (samples // 2, 1)) * directions(samples // 2, n, rng) @ found.axes.T
         )
-        cover.spread(np.vstack([even, cover.sift(near)]), pieces)
+        cover.spread(np.vstack([even(), cover.sift(near)]), pieces)
+    good = even()  # not those that chose the centres, which would flatter the estimate
     judge.wait(patience)
     cover.check(samples, centre)
-    return cover.shape(), cover.voids, even
+    return cover.shape(), cover.voids, good

@@ -22,7 +22,7 @@ _LANES = {
     "native": 64,
     "xla": 256,
 }  # calls are padded to multiples of this, so that they share one program
-_AT_ONCE = 2**15
+_AT_ONCE, _MOST_FORWARDS = 2**15, 256
 _MOVES, _REPLIES = 12, 6  # of an opponent that may move the start, and of one that may not
 
 
@@ -102,6 +102,11 @@ class Game:
     ) -> None:
         self.flow, self.nominal, self.errors, self.target = flow, nominal, errors, target
         self.steps, self.capacity = steps, 1 << (capacity - 1).bit_length()
+        if errors.size and capacity > _MOST_FORWARDS and "while" in flow.batch.primitives:
+            raise ValueError(
+                "A model with a while_loop is differentiated forwards, which serves additive errors for "
+                f"only {_MOST_FORWARDS} steps. Give a short `duration` and a `target`, or use lax.scan."
+            )
         self.states, self._sight = nominal.x.shape[1], steps // 2 + 1 if target.whole else steps
         self.size = self.states + flow.size  # of a point
 

@@ -60,11 +60,11 @@ def tune_over(
         own = trial.figures(problem.plants).max(axis=0)
         soft = ~trial.hard & (np.arange(len(own)) < len(own) - 1)
         # Only the worst soft figure is minimised, and beside a cost only until it is met.
-        level = own[soft].max(initial=-np.inf)
+        level = own[soft].max(initial=-1e9)
         if problem.has_cost and level <= 0:
             bars = trial.limits.copy()
         else:
-            bars = np.where(soft, level + tolerance * abs(1 + level), trial.limits)
+            bars = np.where(soft, level + tolerance * (1 + abs(level)), trial.limits)
         bars[-1] = own[-1] + tolerance * abs(own[-1]) if np.isfinite(own[-1]) else np.inf
         bars[0] = bars[0] if own[0] <= bars[0] else own[0] + tolerance * abs(own[0] - trial.edge)
         worse = [i for i in trial.by_gravity(scores) if scores[i] > bars[i]]

@@ -13,6 +13,7 @@ from robustune.plants import Plant
 from robustune.plants.families import Source
 from robustune.problem import Problem
 from robustune.problem.judging.report import Report
+from robustune.requirements import PoleDecay
 from robustune.robustness.box import Box, Scores, highest, spread, together
 
 
@@ -76,6 +77,10 @@ class Trial:
         self.demands = [
             own for each in self._general.values() for own in each if not getattr(own, "penalty", 0)
         ]
+        if not (
+            self.demands or problem.has_cost
+        ):  # only stability is asked, but a problem needs more
+            self._general["requirements"] = [PoleDecay(1e-9, hard=False)]
         self.causes = ["stability", *self.demands, "cost"]
         self.hard = np.array([True, *(own.hard for own in self.demands), False])
         # The highest figure that passes.
@@ -91,7 +96,7 @@ class Trial:
         problem, rows = self.on(plants), np.full((len(self.causes), len(plants)), -np.inf)
         with np.errstate(all="ignore"):
             report = problem._judge.report(problem._judge.rest(problem.theta))
-            rows[1:-1] = report.excess
+            rows[1:-1] = report.excess[: len(self.demands)]
             if report.stable is not None and report.growth is not None:
                 rows[0] = np.where(report.stable, report.growth, report.growth.clip(self.edge))
             if problem.has_cost and (problem.steps or report.is_stable or problem._quadratics):
