@@ -60,6 +60,7 @@ class Choices:
         self.takes_gains = self.by_offset and roomy[self._owners == "K"].all()
         chosen = self._owners == self._offset if self.by_offset else free.any(axis=0)
         self.columns = np.flatnonzero(chosen | self.is_direct)
+        self.has_gains = bool((self._owners[self.columns] != self._offset).any())
         self.bounds = None
         if not roomy[self.columns].all():
             self.bounds = low[:, self.columns], high[:, self.columns]

@@ -39,6 +39,7 @@ class Ensemble:
     groups: Sequence[Group]
     steps: int
     parameters: int = 0
+    bilinear: bool = False  # whether the choices include gains
 
     @property
     def states(self) -> int:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from robustune.planning import box, joint
 from robustune.planning.course import Pull
-from robustune.planning.ensemble import Ensemble, diagonal_of, over_steps
+from robustune.planning.ensemble import Ensemble, diagonal_of, joined, over_steps
 from robustune.planning.joint import Quadratic
 
 
@@ -42,6 +43,7 @@ class Model(NamedTuple):
     exact: Any  # as in `Pull`
     damping: Array  # a share of each state's and choice's own curvature, to add to it
     floor: Array  # stands in for that curvature where there is none
+    anchor: Any = None  # the price of changing a choice by its own size
     tether: Any = None  # curvature to add for each state, about a plan that may have gaps
 
 
@@ -51,9 +53,11 @@ def forward(
     """Roll the changed plan out through the real dynamics, with its feedback."""
 
     def step(k: Array, carry: tuple[Array, Array], row: Any) -> Any:
-        (S, costs), (planned, v, shift, K, limits) = carry, row
-        v = (v + size * shift) + K @ (S - planned)
+        (S, costs), (planned, old, shift, K, limits) = carry, row
+        v = (old + size * shift) + K @ (S - planned)
         v = v if limits is None else jnp.clip(v, *limits)
+        if ensemble.bilinear:
+            v = _as_modelled(ensemble, k, (planned, old), (S, v), limits)
         following, cost, watched = ensemble.step(k, S, v)
         return (following, costs + cost), (S, v, watched)
 
@@ -63,6 +67,26 @@ def forward(
     cost, at_end = ensemble.end(last)
     costs = jnp.where(jnp.isfinite(last).all(), costs + cost, jnp.inf)
     return Plan(S, last, v, costs, jnp.concatenate([watched, at_end[None]]))
+
+
+def _as_modelled(ensemble: Ensemble, k: Array, old: Any, new: Any, limits: Any) -> Array:
+    """The choices near the new ones that best give the inputs which the linear model expects.
+
+    That model misses the change of gain times the change of state, which is most of a large step.
+    """
+
+    def inputs(S: Array, v: Array) -> Array:
+        return joined(ensemble.each(lambda course, z: course.input(k, z, v), ensemble.split(S)))
+
+    before, change = jax.jvp(inputs, old, (new[0] - old[0], new[1] - old[1]))
+    J, J_old = (jax.jacfwd(inputs, 1)(*point) for point in (new, old))
+    H, g = (
+        _symmetric(J.T @ J, 1e-6 * (J**2 + J_old**2).sum(0) + 1e-200),
+        (inputs(*new) - before - change) @ J,
+    )
+    room = None if limits is None else (limits[0] - new[1], limits[1] - new[1])
+    v = new[1] + box.minimum(H, g, H[:, :0], room).shift
+    return v if limits is None else jnp.clip(v, *limits)
 
 
 def backward(
@@ -79,6 +103,7 @@ def backward(
         on_v = model.damping * (abs(q.l_vv) + model.floor) + model.damping * abs(
             diagonal_of(q.Q_vv)
         )
+        on_v += 0.0 if model.anchor is None else model.anchor / (1 + v**2)
         Q_vv = _symmetric(q.Q_vv, on_v)
         room = None if limits is None else (limits[0] - v, limits[1] - v)
         shift, K, definite = box.minimum(Q_vv, q.Q_v, q.Q_vS, room)

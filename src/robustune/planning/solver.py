@@ -116,12 +116,14 @@ class Solver:
         )
         # Where iLQR's model crawls, it takes turns with DDP's, damped until that is convex.
         insist = (fall < 1e-3 * abs(merit)) & (s.damping.used <= s.damping.asked)
+        left = jnp.where(s.merit == jnp.inf, abs(plan.costs.sum()), s.change.gain)
         change, model = self._change(
-            plan, prices, s.damping._replace(asked=asked), insist, guessing
+            plan, prices, s.damping._replace(asked=asked), insist, guessing, left
         )
         convexed = model.damping > asked
         level = (change.gain <= self._negligible(merit, change)) & change.convex
         sound = (model.damping <= _SLIGHT_DAMPING) & (model.exact == 1 if self.exact else True)
+        sound &= left <= 1e-8 * abs(merit) + change.noise if self.ensemble.bilinear else True
         saddle = level & convexed & (model.damping > _SLIGHT_DAMPING)
         spent = s.rounds >= self.budget + self.guessed
         # One more step doubles the digits of the inputs, though the cost can barely tell.
@@ -194,7 +196,7 @@ class Solver:
         return chosen(s.merit == jnp.inf, first, later), due
 
     def _change(
-        self, plan: Plan, prices: Any, damping: Damping, insist: Array, guessing: Any
+        self, plan: Plan, prices: Any, damping: Damping, insist: Array, guessing: Any, left: Array
     ) -> tuple[Change, Model]:
         """From DDP's model if that is convex, or else from iLQR's, or else with more damping."""
         force = stiffness = plan.watched
@@ -204,6 +206,12 @@ class Solver:
         cost = abs(plan.costs.sum())
         floor = 1e-6 * jnp.where(cost > 0, cost, 1e-90) / self.ensemble.steps
         tether = None if self.tether is None else jnp.where(guessing, self.tether, 0.0)
+        # A gain whose input has died away could otherwise change by any amount, and wreck the step.
+        anchor = (
+            (0.01 * left + self.tolerance * cost) / self.ensemble.steps
+            if self.ensemble.bilinear
+            else None
+        )
         exact = jnp.where(guessing, 0.0, 1.0) if self.exact else None
 
         def attempt(state: tuple[Change, Model, Model]) -> tuple[Change, Model, Model]:
@@ -216,7 +224,7 @@ class Solver:
                 following = chosen((model.exact == 1) & ~insist, plainer, following)
             return change, model, following
 
-        model = Model(exact, damping.asked, floor, tether)
+        model = Model(exact, damping.asked, floor, anchor, tether)
         shape, zero = (*plan.v.shape, len(plan.last)), jnp.float64(0)
         p = jnp.zeros(self.ensemble.parameters)
         blank = Change(plan.v, jnp.zeros(shape), p, zero, zero, jnp.bool_(False))

@@ -137,7 +137,7 @@ class Trajectories:
             )
             for batch, leaves, cases in parts
         ]
-        ensemble = Ensemble(loops, groups, self.steps)
+        ensemble = Ensemble(loops, groups, self.steps, bilinear=self.choices.has_gains)
         start, count = ensemble.start(), sum(group.members for group in groups)
         watched = jnp.zeros((self.steps + 1, count * sum(self.watch.sizes)))
         plan = Plan(jnp.zeros((self.steps, len(start))), start, v, jnp.zeros(count), watched)
