@@ -2,11 +2,14 @@
 
 import re
 import runpy
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from collections_of_plants import FOLDER, needs_data, read
+
+import robustune as rt
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -42,3 +45,10 @@ def test_wind_turbine():
         assert (
             np.linalg.eigvals(model["A"] - model["B"] @ result.policy.K @ model["C"]).real.max() < 0
         )
+
+
+def test_the_map_of_the_paper_names_what_exists():
+    page = (ROOT / "docs/paper.md").read_text("utf-8")
+    names, files = re.findall(r"`rt\.([\w.]+)`", page), re.findall(r"`(\w+/test_\w+\.py)`", page)
+    assert len(names) > 40 and all(attrgetter(name)(rt) for name in names)
+    assert len(files) > 20 and all((ROOT / "tests" / file).is_file() for file in files)

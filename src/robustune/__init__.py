@@ -22,6 +22,7 @@ from robustune.output.page import write_report
 from robustune.planning import MPC, ddp
 from robustune.plants import Plant, families
 from robustune.problem import Noise, Problem, Scenario
+from robustune.problem.cluster import distribute
 from robustune.requirements import constraints
 from robustune.robustness import basin
 from robustune.tuning import tune
@@ -38,6 +39,7 @@ __all__ = [
     "constraints",
     "costs",
     "ddp",
+    "distribute",
     "dynamic_programming",
     "export_c",
     "families",

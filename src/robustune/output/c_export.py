@@ -16,9 +16,9 @@ from robustune import compiler
 from robustune.compiler.c_text import Code
 from robustune.compiler.graph import FLOAT
 from robustune.describing import inputs
+from robustune.describing.files import Place, path_of, write_whole
 from robustune.describing.snapshot import shaped
 from robustune.output.discretising import discretised
-from robustune.output.files import Place, path_of, write_whole
 from robustune.output.saving import require_policy
 from robustune.plants import Plant
 from robustune.policies import Policy

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from robustune.describing import inputs
+from robustune.describing.files import Place, path_of, write_whole
 from robustune.describing.inputs import counted
 from robustune.output.charts import over_frequency, over_time
 from robustune.output.charts.sheets import NothingToPlot, Sheet
 from robustune.output.charts.study import Study
-from robustune.output.files import Place, path_of, write_whole
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem import Problem

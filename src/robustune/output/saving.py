@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from robustune.describing.files import Place, path_of, write_whole
 from robustune.output import documents, trees
 from robustune.output.documents import Damaged, Field, plain
-from robustune.output.files import Place, path_of, write_whole
 from robustune.output.kinds import KINDS
 from robustune.output.trees import Misfit
 from robustune.plants import Plant

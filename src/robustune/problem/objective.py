@@ -21,7 +21,6 @@ from robustune.problem.wiring import Wiring
 
 _DIRECTIONS_AT_ONCE = 4
 _MOST_SIDE_BY_SIDE = 8
-_COMPILING = 3e7  # about its time, in steps × runs × parameters²
 _PAGE_COST = 12  # of an entry in a diary, in rows of a table
 _MANY = 256 * _PAGE_COST  # with fewer parameters, even the shortest diary loses
 _MOST_WRITTEN = 2**22  # numbers in the diaries of one call
@@ -58,7 +57,6 @@ class Objective:
         self.low, self.high = wiring.parameters.low, wiring.parameters.high
         self._calls: dict[Any, Call] = {}
         self._gradients: list[Call] = []
-        self.has_hessian, self._credit = False, _COMPILING
 
     def but(self, cases: Cases, weights: np.ndarray) -> Objective:
         other = Objective(self.wiring, cases, weights, self.discount)
@@ -93,12 +91,6 @@ class Objective:
             self._gradients = [self._call(b, programs.gradient, ()) for b in self.wiring.batches]
         return self._summed([call(theta, steps, steps=steps) for call in self._gradients])
 
-    def occasional_gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
-        """From the Hessian's code, until that has wasted as much time as compiling its own would."""
-        self._credit -= steps * self.weights.size * self.size**2
-        borrows = self.has_hessian and self._credit > 0 and not self._gradients
-        return self.hessian(theta, steps)[:2] if borrows else self.gradient(theta, steps)
-
     def gradients(self, theta: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Each trajectory's weighted cost and its gradient, by plant and case."""
         values, rows = np.empty(self.weights.shape), np.empty((*self.weights.shape, self.size))
@@ -111,8 +103,6 @@ class Objective:
 
     def hessian(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
         """The value, the gradient and the Hessian."""
-
-        self.has_hessian = True
 
         def of(batch: Batch) -> tuple[Any, ...]:
             lone = len(batch.places) * len(self.starts) == 1 and not self.prices

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class Landscape:
     has_blocks = False  # whether the Hessian's are worth having as a preconditioner
     is_tiled = False
     jumps = False  # whether the policy does, from piece to piece
+    _has_hessian = False
+    _credit = 3e7  # about the time that compiling takes, in steps × runs × parameters²
 
     def __init__(self, objective: Objective, steps: int) -> None:
         self.objective, self.steps = objective, steps
@@ -46,11 +48,19 @@ class Landscape:
     def point(self, theta: np.ndarray, order: int) -> Point:
         """At an acceptable θ. The gradient is not finite only if it overflowed."""
         steps = self.horizon(theta)
-        derivatives = self.objective.occasional_gradient if order == 1 else self.objective.hessian
+        derivatives = self._gradient if order == 1 else self.objective.hessian
+        self._has_hessian |= order == 2
         value, gradient, *hessian = derivatives(theta, steps)
         if math.isfinite(value) and not np.isfinite(gradient).all():
             require_defined(self.objective, theta, steps, order=1)
         return self._point(theta, steps, value, gradient, *hessian)
+
+    def _gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
+        """From the Hessian's code, until that has wasted as much time as compiling its own would."""
+        self._credit -= steps * self.objective.weights.size * len(theta) ** 2
+        if self._has_hessian and self._credit > 0:
+            return self.objective.hessian(theta, steps)[:2]
+        return self.objective.gradient(theta, steps)
 
     def _point(
         self,
@@ -66,7 +76,7 @@ class Landscape:
 
     def slope(self, theta: np.ndarray) -> np.ndarray:
         """The gradient at a trial whose value was finite."""
-        return self.objective.occasional_gradient(theta, self.horizon(theta))[1]
+        return self._gradient(theta, self.horizon(theta))[1]
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         return self.objective.product_alone(at.theta, at.steps, direction)

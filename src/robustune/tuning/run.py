@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Run(contextlib.ExitStack):
         self.best: Point | None = None  # on the real cost
         self._quiet_until = time.monotonic() + _QUIET_SECONDS if progress else np.inf
         self._status: Any = None
+        self.after_each: Callable[[], None] = lambda: None
 
     @property
     def is_spent(self) -> bool:
@@ -85,6 +87,7 @@ class Run(contextlib.ExitStack):
     def note(self, theta: np.ndarray, iteration: Iteration) -> bool:
         self.latest = theta
         self.history.append(iteration)
+        self.after_each()
         if time.monotonic() > self._quiet_until:
             self._report(iteration)
         return not self.is_spent

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from robustune.describing import inputs
+from robustune.describing.files import Place
 from robustune.plants.boxes import box_of, no_derivatives
 from robustune.problem import Problem
 from robustune.tuning.average import ByAverage
+from robustune.tuning.checkpoints import Checkpoint
 from robustune.tuning.choice import chosen
 from robustune.tuning.continuous import ByIntegration
 from robustune.tuning.factored import factored
 from robustune.tuning.judged import ByGoals, ByMultipliers
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
 from robustune.tuning.result import Result
-from robustune.tuning.run import Verdict
+from robustune.tuning.run import Run, Verdict
 from robustune.tuning.simpler import Simpler
 from robustune.tuning.subspaces import Subspace
 
@@ -36,6 +38,7 @@ def tune(
     subspace: Subspace | None = None,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: Place | None = None,
 ) -> Result:
     """Meet the problem's requirements and minimise its cost, beginning from its policy.
 
@@ -54,6 +57,7 @@ def tune(
         subspace: `simplify.Eigenvectors` or `simplify.PastSteps`, in place of a `method`.
         seed: Of the random starts.
         progress: Whether a run longer than a second shows its progress, in a terminal.
+        checkpoint: A file that holds the best parameters so far. If it exists, tuning goes on from it.
 
     Ctrl-C ends the run and returns the best policy so far.
     """
@@ -75,7 +79,8 @@ def tune(
     restarts = None if restarts is None else inputs.count(restarts, "restarts", 0)
     plan, budget = _planned(problem, kind.most_iterations, restarts, seed)
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
-    theta = np.clip(parameters.theta, parameters.low, parameters.high)
+    kept = None if checkpoint is None else Checkpoint(checkpoint, parameters)
+    theta = np.clip(kept.theta if kept else parameters.theta, parameters.low, parameters.high)
     run = Simpler(
         kind,
         theta,
@@ -84,6 +89,8 @@ def tune(
         progress,
     )
     run.prefer(problem, l1, l2)
+    if kept:
+        run.after_each = lambda: kept.write(_so_far(plan, run)) if kept.is_due else None
 
     with np.errstate(all="ignore"):
         try:
@@ -91,17 +98,17 @@ def tune(
                 verdict = plan.tuned(run, theta)
                 evidence = plan.evidence(verdict)
         except KeyboardInterrupt:
-            best, steps = (
-                (run.best.theta, run.best.steps) if run.best else (run.latest, problem.steps or 0)
-            )
-            if isinstance(plan, ByGoals | ByMultipliers):
-                best, run.best = plan.best_so_far(run), None
+            best, steps = _so_far(plan, run), run.best.steps if run.best else problem.steps or 0
+            run.best = None if isinstance(plan, ByGoals | ByMultipliers) else run.best
             verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
             unknown = Evidence(np.full(len(problem.plants), np.nan))
             evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
     total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
     cost = float(run.best.value if run.best and np.isnan(total) else total)
     remark = _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
+    if kept:
+        kept.write(verdict.theta)
+        remark += f"; it went on from {kept.path}" * kept.resumes
     return Result(
         policy=problem.policy_at(verdict.theta),
         cost=cost,
@@ -115,6 +122,12 @@ def tune(
         plant_growth=evidence.growth,
         **(evidence.judged or {}),
     )
+
+
+def _so_far(plan: Plan, run: Run) -> np.ndarray:
+    if isinstance(plan, ByGoals | ByMultipliers):
+        return plan.best_so_far(run)
+    return run.best.theta if run.best else run.latest
 
 
 def _confined(method: str, subspace: Subspace) -> tuple[str, Any]:
