@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: .venv/.has-lint
 
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/derivatives.py
+
+docs: .venv/.has-docs
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
