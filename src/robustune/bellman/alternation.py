@@ -103,7 +103,7 @@ class GlobalStep:
 
 def improve(
     problem: Problem,
-    values: str = "hdp",
+    values: str = "gdhp",
     *,
     region: Any,
     limits: Any,

@@ -171,7 +171,7 @@ def adaptive_cells(
     spread = first._offset(seen.y, np).std(axis=0)
     grower.spread = np.where(spread > 0, spread, 1)
     root = best = grower.root()
-    history = [Trial("start", lowest := grower.costs(root).sum(), _size(first), True)]
+    history = [Trial("start", lowest := float(grower.costs(root).sum()), _size(first), True)]
     for i in range(rounds):
         room = round(first.shape[0] * (cells / first.shape[0]) ** min((i + 1) / half, 1))
         copying = adviser is not None and i < half
@@ -181,13 +181,13 @@ def adaptive_cells(
                 1
             )
         else:
-            root = best if adviser else root
+            root = root if i < half else best  # short runs may have led it astray
             grower.steps = max(steps >> max(durations - 1 - i * durations // half, 0), 1)
             planned = reshaped(root, grower.wishes(seen := surveyed(root)), room, oblique)
             trials = [planned.copy(share) for share in _SHARES] + [root]
             root = min(trials, key=lambda trial: grower.costs(trial).sum())
             root, grower.steps = grower.replaced(root, seen, tries, rng), steps
-        cost = grower.costs(root).sum()
+        cost = float(grower.costs(root).sum())
         history.append(
             Trial("copy" if copying else "grow", cost, _size(grower.policy(root)), cost < lowest)
         )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEVELS = 16  # places tried along each direction
+_LEVELS = 11  # of each kind, along each direction
 _FEWEST = 4  # visits for each parameter of a piece
 
 
@@ -59,22 +59,30 @@ def best_cut(wishes: Wishes, oblique: bool) -> Cut | None:
         return None
     whole, X = wishes.moments(), wishes.regressors
     terms = (wishes.weight[:, None] * X)[:, :, None] * np.hstack([X, wishes.u])[:, None]
-    ends = np.unique(np.linspace(0, count, _LEVELS + 2).astype(int).clip(*_kept(count, size)))
-    best = None
+    best, alone = None, explained(whole)
     for normal in _directions(wishes, fitted(whole)) if oblique else np.eye(size):
         order = (along := wishes.e @ normal).argsort()
-        lower = np.add.reduceat(terms[order], np.append(0, ends))[:-1].cumsum(axis=0)
-        below, above = along[order[ends - 1]], along[order[ends]]
-        gains = np.where(
-            above > below, explained(lower) + explained(whole - lower) - explained(whole), 0
-        )
-        if gains.max() > (best.gain if best else 0):
-            best = Cut(gains.max(), np.append(normal, (below + above)[gains.argmax()] / 2))
+        levels, ends = _levels(along[order], _FEWEST * (size + 1))
+        if len(levels):
+            lower = np.add.reduceat(terms[order], np.append(0, ends))[:-1].cumsum(axis=0)
+            gains = explained(np.stack([lower, whole - lower])).sum(axis=0) - alone
+            if gains.max() > (best.gain if best else 0):
+                best = Cut(gains.max(), np.append(normal, levels[gains.argmax()]))
     return best
 
 
-def _kept(count: int, size: int) -> tuple[int, int]:
-    return _FEWEST * (size + 1), count - _FEWEST * (size + 1)
+def _levels(along: np.ndarray, fewest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Places to cut sorted visits, evenly spread by number and by distance; and how many lie below.
+
+    None passes through a crowd. That is where runs come to rest, and the policy must not jump there.
+    """
+    count, shares = len(along), np.linspace(0, 1, _LEVELS + 2)[1:-1]
+    ends = np.append(count * shares, along.searchsorted(along[0] + np.ptp(along) * shares))
+    ends = np.unique(ends.astype(int).clip(fewest, count - fewest))
+    levels, near = (along[ends - 1] + along[ends]) / 2, 0.01 * np.ptp(along)
+    crowd = along.searchsorted(levels + near, "right") - along.searchsorted(levels - near)
+    kept = (along[ends] > along[ends - 1]) & (crowd < max(0.15 * count, fewest))
+    return levels[kept], ends[kept]
 
 
 def _directions(wishes: Wishes, piece: np.ndarray) -> np.ndarray:

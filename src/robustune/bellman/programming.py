@@ -150,7 +150,7 @@ def dynamic_programming(
     u = level.u.reshape(*sizes, -1)[tuple(slice(len(a.points) - a.periodic) for a in axes)]
     repeating = [axis.output for axis in axes if axis.periodic]
     policy = Grid([axis.points for axis in axes], u, periodic=repeating, limits=limits)
-    drift = np.where(abs(level.drift) > 1e-9 * level.V.mean(), level.drift / hold, 0)
+    drift = np.where(abs(level.drift) > 1e-6 * abs(level.V).mean(axis=1), level.drift / hold, 0)
     if drift.any():
         status += (
             f"; no point of the grid is a rest that costs nothing, so the values leave out "
