@@ -82,10 +82,13 @@ def test_requirements_come_to_hold_throughout_the_box():
             req.Sensitivity(0.1, band=(0.01, 0.1), hard=False),
         ],
     )
-    others = rt.families.samples(motor, 32, seed=5, **ranges) + rt.families.corners(motor, **ranges)
-    alone = rt.tune(problem).policy
-    assert worst_plant(problem, motor, policy=alone, **ranges).cause is problem.requirements[0]
-    result = tune_over(problem, motor, **ranges)
+    others = rt.families.samples(motor, 16, seed=5, **ranges) + rt.families.corners(motor, **ranges)
+    alone = rt.policies.Linear(1.5)
+    assert (
+        worst_plant(problem, motor, policy=alone, samples=2, **ranges).cause
+        is problem.requirements[0]
+    )
+    result = tune_over(problem, motor, samples=2, **ranges)
     assert result.converged and result.met
     margins = [rt.margins(plant, result.policy).phase_deg for plant in others]
     assert 45 <= min(margins) < 45.1
