@@ -85,7 +85,7 @@ def test_rollouts_are_counted_and_limited_and_a_seed_repeats():
 
 def test_a_plant_with_derivatives_is_judged_by_its_poles_even_after_an_overflowing_start():
     plant = rt.Plant.linear(1.5, 1, dt=1)
-    problem = regulator(plant, 0, starts=[[1]], duration=2000)
+    problem = regulator(plant, 0, starts=[[1]], duration=1000)
     result = learning.trpo(problem, target=2.7, rollouts=1500)
     assert result.history[0].cost == np.inf and result.cost < 2.7 and result.stable
     assert_allclose(result.plant_growth, abs(1.5 - result.policy.K[0]))
@@ -95,6 +95,12 @@ def test_a_black_box_that_runs_away_says_so():
     box = rt.plants.black_box(lambda t, x, u, p: 2 * x, dt=1, nx=1, nu=1, batched=True)
     result = learning.reinforce(regulator(box, 0, starts=[[1]], duration=40), rollouts=150)
     assert result.stable is None and "run away" in result.status
+
+
+def test_a_run_with_nothing_to_gain_stops_by_itself():
+    problem = regulator(K=[[0, 0]], cost=rt.costs.Quadratic(0, 1), duration=0.3)
+    result = learning.reinforce(problem, batch=4)
+    assert "no longer falls" in result.status and result.rollouts < 2000 and result.cost == 0
 
 
 def test_ctrl_c_returns_the_best_so_far():

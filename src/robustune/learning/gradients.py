@@ -131,6 +131,7 @@ class _Pace:
         self.shrinkage = 0.96 if is_random else 0.9  # a few draws judge a step roughly
         self.scale = self.largest = 1.0
         self.recent = deque[float](maxlen=7)
+        self.lowest = self.before = math.inf  # the cost: so far, and when it was last spent
 
     @property
     def sigma(self) -> np.ndarray:
@@ -143,6 +144,13 @@ class _Pace:
             self.scale = min(factor * self.scale, self.ceiling)
             self.largest = max(self.largest, self.scale)
         self.recent.append(cost)
+        self.lowest = min(self.lowest, cost)
+        if self.is_spent and self.lowest + 1e-3 * abs(self.lowest) < self.before:
+            self.scale, self.before = 0.03 * self.largest, self.lowest  # bad luck can spend it too
+
+    @property
+    def is_spent(self) -> bool:
+        return self.scale < _LEAST_EXPLORATION * self.largest
 
 
 def _learned(
@@ -218,7 +226,7 @@ def _rank(trial: Trial) -> tuple[float, ...]:
 def _reason_to_stop(reached: bool, spent: bool, pace: _Pace) -> str | None:
     if reached:
         return "stopped: the target was reached"
-    if pace.scale < _LEAST_EXPLORATION * pace.largest:
+    if pace.is_spent:
         return "stopped: the cost no longer falls, even with a thousandth of the exploration"
     return "stopped: the limit on rollouts was reached" if spent else None
 

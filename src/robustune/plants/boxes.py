@@ -43,12 +43,18 @@ def black_box(
     return boxed(box, dt, nx=nx, nu=nu, nw=nw, params=params, **views)
 
 
-def boxed(box: Box, dt: float, **arguments: Any) -> Plant:
-    def f(t: Array, x: Array, u: Array, params: Any) -> Array:
+class _Unmoved:
+    """Stands for `f` while a plant's shapes are checked."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, t: Array, x: Array, u: Array, params: Any) -> Array:
         return x
 
-    f.__name__ = f"black box {box.name}"
-    plant = Plant(f, dt=dt, **arguments)
+
+def boxed(box: Box, dt: float, **arguments: Any) -> Plant:
+    plant = Plant(_Unmoved(f"black box {box.name}"), dt=dt, **arguments)
     if not plant.dt:
         raise ValueError("dt is 0, but a black box gives the next state. Give its sample time.")
     return plant._but(equations=Boxed(**vars(plant.model), box=box))

@@ -120,7 +120,7 @@ class _Carrier(Policy):
 
         law = self.policy._law(ports)
         functions = {name: unwrapped(fn) for name, fn in vars(law).items() if callable(fn)}
-        return dataclasses.replace(law, **functions | {"gain": None})
+        return dataclasses.replace(dataclasses.replace(law, **functions), gain=None)
 
 
 class _BySweeps:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Unknowns:
             if isinstance(own := given[role], list | tuple):
                 raise ValueError(f"{role} is a list, but fit_cost fits one {role} for all plants.")
             self._costs[role] = own and _mapped(
-                as_cost(own, role), lambda term, role=role: self._numbered(term, role)
+                as_cost(own, role), functools.partial(self._numbered, role=role)
             )
         self.free, self.low = np.ones(len(self.guess), bool), np.full(len(self.guess), -np.inf)
         self.high = -self.low
