@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import robustune as rt
-from robustune.planning import MPC
 
 
 def pendulum(t, x, u, params):
@@ -29,8 +28,8 @@ COST = rt.costs.Quadratic([10, 0.1], 1)
 
 def main():
     options = {"horizon": 0.4, "limits": (-8, 8)}
-    nominal = MPC(MODELS[0], COST, **options)
-    adaptive = MPC(MODELS, COST, weights=[4, 2, 1, 1], adapt=True, **options)
+    nominal = rt.MPC(MODELS[0], COST, **options)
+    adaptive = rt.MPC(MODELS, COST, weights=[4, 2, 1, 1], adapt=True, **options)
     figure = Figure(figsize=(11, 6), layout="constrained")
     for real, (above, below) in zip(REAL, figure.subplots(2, 2).T, strict=True):
         for name, mpc in {"nominal": nominal, "adaptive": adaptive}.items():

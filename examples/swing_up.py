@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import robustune as rt
-from robustune.planning import ddp
 
 DT, STEPS, TOP = 0.01, 500, [np.pi, 0]
 
@@ -46,11 +45,11 @@ def three_swings():
 
 
 def main():
-    best = ddp(swing_up(), guess=three_swings())
+    best = rt.ddp(swing_up(), guess=three_swings())
     for name, result in {
         "From the sketch, held at the top": best,
-        "From the sketch, with no terminal cost": ddp(swing_up(False), guess=three_swings()),
-        "From zero, with no terminal cost": ddp(swing_up(False)),
+        "From the sketch, with no terminal cost": rt.ddp(swing_up(False), guess=three_swings()),
+        "From zero, with no terminal cost": rt.ddp(swing_up(False)),
     }.items():
         print(f"{name}: {result.cost:.9f}, {result.status} in {result.iterations} iterations")
 

@@ -1,0 +1,68 @@
+"""MJX plants against MuJoCo's own engine."""
+
+import runpy
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import robustune as rt
+
+SLIDER = """
+<mujoco><option timestep="0.02"/><worldbody><body>
+  <joint name="j" type="slide" axis="1 0 0" range="-0.1 0.1" frictionloss="0.3"/><geom size="0.1" mass="1"/>
+</body></worldbody>
+<actuator><general joint="j" dyntype="filter" dynprm="0.05"/></actuator>
+<sensor><jointpos joint="j"/></sensor></mujoco>
+"""
+
+
+def test_the_example_holds_in_plain_mujoco():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/mujoco_cartpole.py"))
+    result = example["design"]()
+    assert result.converged and result.stable
+    states = example["in_mujoco"](result.policy.K, 0.6, 3, 0.04)
+    cost = (states[:-1] ** 2 @ [1, 10, 0, 0] + 0.01 * (states[:-1] @ result.policy.K[0]) ** 2).sum()
+    assert_allclose(cost, result.plant_costs[-1], rtol=1e-8)
+    assert abs(states[-1]).max() < 0.01
+
+
+def test_derivatives_through_the_solver_for_limits_and_friction(tmp_path):
+    (path := tmp_path / "slider.xml").write_text(SLIDER)
+
+    def cost(gain, push):
+        data, total = mujoco.MjData(model := mujoco.MjModel.from_xml_string(SLIDER)), 0
+        for _ in range(40):
+            total += (data.qpos[0] - 0.2) ** 2
+            data.ctrl[0] = push - gain * (data.qpos[0] - 0.2)
+            mujoco.mj_step(model, data)
+        assert data.qpos[0] > 0.09  # against the limit
+        return total
+
+    problem = rt.Problem(
+        plants=rt.plants.from_mujoco(path, sensors=True),
+        policy=rt.policies.Linear(5, u0=1).free("u0"),
+        cost=rt.costs.Tracking(1),
+        scenarios=rt.Scenario(reference=0.2),
+        duration=0.8,
+    )
+    slopes = [
+        (cost(*np.add([5, 1], d)) - cost(*np.subtract([5, 1], d))) / 2e-5 for d in 1e-5 * np.eye(2)
+    ]
+    found = problem.evaluate()
+    assert_allclose([found.value, *found.gradient], [cost(5, 1), *slopes], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (SLIDER, {"dt": 0.03}, "whole number"),
+        ("<mujoco/>", {}, "no <actuator>"),
+        (3, {}, "must be an MjModel"),
+    ],
+)
+def test_bad_models_are_named(model, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        rt.plants.from_mujoco(model, **options)
