@@ -116,9 +116,8 @@ def row(work):
 
 
 if __name__ == "__main__":
-    print(
-        "| Workload | robustune, ms | Its error | Diffrax at that error, ms | Lead | Diffrax at 1e-6, ms | Lead |"
-    )
+    theirs = "Diffrax at that error, ms | Lead | Diffrax at 1e-6, ms | Lead"
+    print(f"| Workload | robustune, ms | Its error | {theirs} |")
     print("|---|--:|--:|---|--:|---|--:|")
     for work in WORKLOADS:
         if work.name in (sys.argv[1:] or NAMES):
