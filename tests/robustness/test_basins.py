@@ -7,7 +7,6 @@ from scipy.optimize import brentq
 
 import robustune as rt
 from robustune import basin
-from robustune.output import plot_basin
 
 plt.switch_backend("agg")
 IDLE, HALVING = rt.policies.Linear(0), rt.Plant.linear(0.5, 1, dt=1)
@@ -85,7 +84,7 @@ def test_a_list_of_plants_and_a_disturbance():
 def test_a_goal_that_cannot_be_held_has_an_empty_basin(plant, errors, words):
     found = basin(plant, IDLE, **errors)
     assert found.volume == 0 and [0] not in found and words in repr(found)
-    plt.close(plot_basin(found))
+    plt.close(rt.plots.basin(found))
 
 
 def test_a_void_with_no_slope_to_follow_and_an_island():
@@ -148,7 +147,7 @@ def test_the_saturated_pendulum():
     area = 40 * np.pi * settles(np.random.default_rng(1).uniform(*window, (500, 2))).mean()
     assert found.volume > 0.5 * area
     assert settles(found.sample(10_000)).all()
-    figure = plot_basin(found, labels=["angle $", "rate"])
+    figure = rt.plots.basin(found, labels=["angle $", "rate"])
     figure.canvas.draw()
     outline = np.vstack([path.vertices for path in figure.axes[0].collections[0].get_paths()])
     assert_allclose(outline.max(axis=0), window[1], rtol=0.02)
@@ -200,7 +199,7 @@ def test_a_union_counts_its_overlap_once_and_says_where_to_join():
         both.entry(2.1) == (1, 0) and both.entry(path[6] - 0.2) == (0, 3) and both.entry(9) is None
     )
     assert first.contains(path[6] + 0.2, t=None) and not first.contains(path[6] + 0.2)
-    plt.close(plot_basin(both))
+    plt.close(rt.plots.basin(both))
 
 
 @pytest.mark.parametrize(

@@ -317,3 +317,20 @@ def test_an_integrator_that_no_gain_can_move_is_named():
     result = rt.tune(scalar(0, plants=plant, cost=rt.costs.Quadratic([0, 1], 1), starts=[[0, 1]]))
     assert result.stable is False
     assert "unit circle" in result.status
+
+
+@pytest.mark.parametrize("combine", ["sum", "worst"])
+def test_a_run_that_lands_on_an_unstable_equilibrium_is_no_minimum(combine):
+    plant = rt.Plant(
+        lambda t, x, u, p: 0.9 * x + u + 0.5 * jnp.tanh(p * x), dt=1, nx=1, nu=1, params=17.2
+    )
+    problem = rt.Problem(
+        plants=[plant, plant.with_params(-13.5)],
+        policy=rt.policies.Linear(1.4),
+        cost=rt.costs.Quadratic(1, 1),
+        starts=[[1]],
+        duration=30,
+        combine=combine,
+    )
+    least = min(problem.evaluate([K], order=0).value for K in np.linspace(0.5, 1.3, 81))
+    assert rt.tune(problem).cost <= least

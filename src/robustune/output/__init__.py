@@ -1,7 +1,6 @@
 """What leaves the library: saved files, C code, plots and reports."""
 
-from robustune.output.basins import plot_basin
 from robustune.output.c_export import export_c
 from robustune.output.saving import load, save
 
-__all__ = ["export_c", "load", "plot_basin", "save"]
+__all__ = ["export_c", "load", "save"]

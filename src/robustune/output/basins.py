@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from robustune.describing import inputs
-from robustune.output.plots import _figure
 from robustune.robustness.estimate import Basin, Part
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 _PIXELS, _MOST_MARKS = 300, 500
 
 
-def plot_basin(
+def basin(
     basin: Basin, states: Sequence[int] = (0, 1), *, labels: Sequence[str] | None = None
 ) -> Figure:
     """A slice along two states, with a colour for each part of a union.
@@ -29,7 +28,9 @@ def plot_basin(
     `labels` name the two axes.
     """
     if not isinstance(basin, Basin):
-        raise TypeError(f"plot_basin needs what basin returned, but got a {type(basin).__name__}.")
+        raise TypeError(
+            f"plots.basin needs what rt.basin returned, but got a {type(basin).__name__}."
+        )
     chosen = [inputs.count(i, "An entry of states", 0) for i in states] if basin.states > 1 else [0]
     if basin.states > 1 and (
         len(set(chosen)) != 2 or len(chosen) != 2 or max(chosen) >= basin.states
@@ -40,9 +41,9 @@ def plot_basin(
     names = [f"x[{i}]" for i in chosen] if basin.states > 1 else ["Time (s)", "x[0]"]
     if labels is not None and (isinstance(labels, str) or len(labels) != 2):
         raise ValueError(f"labels is {labels!r}, but it must be two strings.")
-    from robustune.output.charts.drawing import _PLANTS, _VERBATIM, _words
+    from robustune.output.charts.drawing import _PLANTS, _VERBATIM, _words, new_figure
 
-    figure = _figure()
+    figure = new_figure()
     axes = figure.subplots()
     for i, part in enumerate(basin.parts):
         (_plane if basin.states > 1 else _line)(axes, part, chosen, _PLANTS[i % len(_PLANTS)])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from robustune.output.basins import basin
 from robustune.output.charts import over_frequency, over_time
 from robustune.output.charts.sheets import Sheet
 from robustune.output.charts.study import Study
@@ -22,7 +23,7 @@ from robustune.tuning.result import Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["bode", "convergence", "responses", "sensitivity"]
+__all__ = ["basin", "bode", "convergence", "responses", "sensitivity"]
 
 Plants = Plant | Iterable[Plant] | None
 
@@ -59,24 +60,16 @@ def convergence(result: Result) -> Figure:
     """What each stage of the search lowered, by iteration. Each horizon has a line of its own."""
     if not isinstance(result, Result):
         raise TypeError(f"convergence needs what tune returned, but got a {type(result).__name__}.")
-    from robustune.output.charts.drawing import draw_history
+    from robustune.output.charts.drawing import draw_history, new_figure
 
-    draw_history(figure := _figure(), result.history)
+    draw_history(figure := new_figure(), result.history)
     return figure
 
 
 def _plotted(sheet_of: Callable[[Study], Sheet], *posing: Any) -> Figure:
-    from robustune.output.charts.drawing import draw_sheet
+    from robustune.output.charts.drawing import draw_sheet, new_figure
 
     with np.errstate(all="ignore"):
         sheet = sheet_of(study := Study(*posing))
-        draw_sheet(figure := _figure(), study, sheet)
+        draw_sheet(figure := new_figure(), study, sheet)
     return figure
-
-
-def _figure() -> Figure:
-    from matplotlib import pyplot
-
-    from robustune.output.charts.drawing import ShownOnce
-
-    return pyplot.figure(FigureClass=ShownOnce, layout="constrained")

@@ -52,7 +52,40 @@ Observer = Callable[[Point], bool]
 def minimise(
     landscape: Landscape, method: type[Method], theta: np.ndarray, tolerance: float, go_on: Observer
 ) -> Found:
-    """Search, and call it converged only once the curvature confirms that little is left."""
+    """Search, and call it converged only once the curvature confirms that little is left.
+
+    A run that lands on an unstable equilibrium makes a pit too narrow to mean anything, so the search
+    goes on from outside such a one if the cost is lower there.
+    """
+    while True:
+        found = _confirmed(landscape, method, theta, tolerance, go_on)
+        at = found.point
+        if (
+            not found.stop.converged
+            or at.hessian is None
+            or not is_needle(at.theta, at.value, at.hessian)
+        ):
+            return found
+        ways = np.random.default_rng(0).normal(size=(4, len(theta)))
+        trials = (
+            landscape.clipped(at.theta * (1 + share * way))
+            for share in (1e-2, -1e-2)
+            for way in ways
+        )
+        if landscape.value(theta := min(trials, key=landscape.value)) >= at.value - 1e-6 * abs(
+            at.value
+        ):
+            return found
+
+
+def is_needle(theta: np.ndarray, value: float, hessian: np.ndarray) -> bool:
+    """Whether the curvature says that a change in θ's eighth digit would double the cost."""
+    return bool((abs(hessian.diagonal()) * theta**2).max() > 1e16 * abs(value) > 0)
+
+
+def _confirmed(
+    landscape: Landscape, method: type[Method], theta: np.ndarray, tolerance: float, go_on: Observer
+) -> Found:
     found = descend(method(landscape), theta, tolerance, go_on)
     if found.stop is Stop.UNDEFINED:
         return descend(QuasiNewton(landscape), found.point.theta, tolerance / 100, go_on)

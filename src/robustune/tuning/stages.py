@@ -14,6 +14,7 @@ from robustune.problem.judging.report import Report
 from robustune.problem.settling import Ending, settle
 from robustune.requirements.requirement import Pieces
 from robustune.tuning.minimax import Sample
+from robustune.tuning.search import is_needle
 
 _MOST_EXACT = 128  # parameters, for the cost's Hessian to give the first metric
 
@@ -147,6 +148,7 @@ class Stages:
         else:
             value, _, hessian = problem._objective.hessian(theta, self.steps)
         usable = np.isfinite(hessian).all() and hessian.diagonal().all()
+        usable = usable and not is_needle(theta, value, hessian)
         return hessian / max(abs(value), self._cost_unit) if usable else None
 
 

@@ -215,3 +215,9 @@ def draw_history(figure: Figure, history: Sequence[Iteration]) -> None:
     grid[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     if not history:
         grid[0].text(0.5, 0.5, "The search took no step.", ha="center", transform=grid[0].transAxes)
+
+
+def new_figure() -> Figure:
+    from matplotlib import pyplot  # which chooses a display, so a report does without it
+
+    return pyplot.figure(FigureClass=ShownOnce, layout="constrained")
