@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from swing_up import COST, PLANT, TOP, swing_up
 
 import robustune as rt
-from robustune.planning import ddp
 
 ANGLES, RATES, LIMITS = np.linspace(-np.pi, 2 * np.pi, 403), np.linspace(-12, 12, 401), (-6, 6)
 
@@ -16,7 +15,7 @@ ANGLES, RATES, LIMITS = np.linspace(-np.pi, 2 * np.pi, 403), np.linspace(-12, 12
 def main():
     solution = rt.dynamic_programming([PLANT], COST, grid=[ANGLES, RATES], limits=LIMITS)
     run = rt.simulate(PLANT, solution.policy, start=[0, 0], duration=5)
-    best = ddp(swing_up(), guess=run.x)
+    best = rt.ddp(swing_up(), guess=run.x)
     print(f"{solution}\nPolished by DDP, the swing-up costs {best.cost:.9f}")
 
     starts = np.random.default_rng(0).uniform([-2.5, -7], [5.5, 7], (300, 2))
