@@ -55,27 +55,22 @@ def minimise(
     """Search, and call it converged only once the curvature confirms that little is left.
 
     A run that lands on an unstable equilibrium makes a pit too narrow to mean anything, so the search
-    goes on from outside such a one if the cost is lower there.
+    is tried again from outside such a one.
     """
-    while True:
-        found = _confirmed(landscape, method, theta, tolerance, go_on)
-        at = found.point
-        if (
-            not found.stop.converged
-            or at.hessian is None
-            or not is_needle(at.theta, at.value, at.hessian)
-        ):
-            return found
-        ways = np.random.default_rng(0).normal(size=(4, len(theta)))
-        trials = (
-            landscape.clipped(at.theta * (1 + share * way))
-            for share in (1e-2, -1e-2)
-            for way in ways
-        )
-        if landscape.value(theta := min(trials, key=landscape.value)) >= at.value - 1e-6 * abs(
-            at.value
-        ):
-            return found
+    found = _confirmed(landscape, method, theta, tolerance, go_on)
+    at = found.point
+    if (
+        not found.stop.converged
+        or at.hessian is None
+        or not is_needle(at.theta, at.value, at.hessian)
+    ):
+        return found
+    way = 0.01 * np.random.default_rng(0).normal(size=len(theta))
+    outside = min((landscape.clipped(at.theta * (1 + x)) for x in (way, -way)), key=landscape.value)
+    if not landscape.value(outside) <= at.value + 10 * abs(at.value):
+        return found
+    other = _confirmed(landscape, method, outside, tolerance, go_on)
+    return other if other.point.value < at.value - 1e-6 * abs(at.value) else found
 
 
 def is_needle(theta: np.ndarray, value: float, hessian: np.ndarray) -> bool:
