@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -52,3 +54,8 @@ def test_the_map_of_the_paper_names_what_exists():
     names, files = re.findall(r"`rt\.([\w.]+)`", page), re.findall(r"`(\w+/test_\w+\.py)`", page)
     assert len(names) > 40 and all(attrgetter(name)(rt) for name in names)
     assert len(files) > 20 and all((ROOT / "tests" / file).is_file() for file in files)
+
+
+def test_importing_leaves_the_slow_libraries_for_later():
+    code = "import sys, robustune; print({'scipy.linalg', 'matplotlib', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

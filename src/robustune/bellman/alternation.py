@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.optimize import minimize
 
 from robustune.bellman.critics import KINDS, trainer
 from robustune.bellman.quadratics import Librarian
@@ -50,6 +49,8 @@ class GlobalStep:
     def __call__(
         self, values: Approximation, theta: np.ndarray, x: np.ndarray, rng: Any
     ) -> np.ndarray:
+        from scipy.optimize import minimize  # slow to import
+
         parameters = self.stage.wiring.parameters
         draws = rng.random((len(x), _FAR_TRIES + _NEAR_TRIES, self.stage.nu))
         y, u = self.stage.bind(self._best, (values._table, values._params), [x, draws])()

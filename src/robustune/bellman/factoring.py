@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from robustune.bellman.region import Region
 from robustune.describing import inputs
@@ -76,6 +75,8 @@ def independent_groups(
     for i, j in itertools.combinations(used.tolist(), 2):
         mixed = swapped(i, j) - singles[i] - singles[j] + plain
         coupling[i, j] = coupling[j, i] = ((mixed**2).mean(axis=0) / (4 * variance)).max()
+    from scipy.sparse.csgraph import connected_components  # slow to import
+
     labels = connected_components(coupling > tolerance)[1]
     groups = [used[labels[used] == label].tolist() for label in np.unique(labels[used])]
     drives = [np.flatnonzero(effect[:, group].max(axis=1) > tolerance).tolist() for group in groups]

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
-from scipy.interpolate import interpn
 
 from robustune.bellman.backups import Backups
 from robustune.bellman.iteration import METHODS, Iteration, Round
@@ -53,6 +52,8 @@ class GridSolution(Values):
         return self.values.ndim - 1
 
     def _each(self, x: np.ndarray, plants: list[int]) -> np.ndarray:
+        from scipy.interpolate import interpn  # slow to import
+
         axes = self.policy._axes
         inside = [
             np.clip(axis.wrapped(jnp.asarray(x[:, axis.output])), *axis.points[[0, -1]])

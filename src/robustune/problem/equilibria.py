@@ -117,8 +117,8 @@ def equilibria(
         slopes = [slope[:, used][:, :, used] for slope in slopes]
         poles, growth = _poles(slopes[0], wiring.ports.dt)
         for slope in slopes[1:]:
-            other = _poles(slope, wiring.ports.dt)
-            poles, growth = rowwise(other[1] > growth, other, (poles, growth))
+            side = _poles(slope, wiring.ports.dt)
+            poles, growth = rowwise(side[1] > growth, side, (poles, growth))
     limit = 1 - MARGIN if wiring.ports.dt else -CONTINUOUS_MARGIN * abs(poles).max(axis=1)
     return Equilibria(found, z, here.x, here.y, here.cost, poles, growth, found & (growth < limit))
 
