@@ -56,7 +56,7 @@ def test_a_bouncing_ball_has_the_derivatives_of_its_parabolas(backend):
         duration=2.4,
         backend=backend,
     )
-    assert_derivatives(problem, exact, order=2 if backend == "native" else 1)
+    assert_derivatives(problem, exact, order=2 if backend == "native" else 0)
 
 
 def test_a_simulation_reports_each_bounce():

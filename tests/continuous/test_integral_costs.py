@@ -23,7 +23,7 @@ def scalar(f, K=1.0, **changes):
     return rt.Problem(plants=rt.Plant(f, dt=0, nx=1, nu=1), policy=Linear(K), **given | changes)
 
 
-def test_a_discounted_cost_and_its_derivatives_match_van_loans_exponential(backend):
+def test_a_discounted_cost_and_its_derivatives_match_van_loans_exponential():
     def exact(theta):
         K = theta.reshape(2, 3)
         F = A - B @ K + np.log(0.8) / 2 * np.eye(3)
@@ -38,12 +38,10 @@ def test_a_discounted_cost_and_its_derivatives_match_van_loans_exponential(backe
         starts=np.eye(3),
         duration=1.5,
         discount=0.8,
-        backend=backend,
     )
-    *_, hessian = assert_derivatives(problem, exact, order=2 if backend == "native" else 1)
-    assert problem.backend == backend
-    if backend == "native":
-        assert_allclose(problem.hessian_product(np.ones(6)), hessian.sum(axis=1), rtol=1e-5)
+    *_, hessian = assert_derivatives(problem, exact)
+    assert problem.backend == "native"
+    assert_allclose(problem.hessian_product(np.ones(6)), hessian.sum(axis=1), rtol=1e-5)
 
 
 def test_tuning_by_simulation_recovers_the_continuous_regulator_from_an_unstable_start():

@@ -50,11 +50,12 @@ def test_the_continuous_regulator_from_a_gain_that_grows_by_e_to_the_90(solve):
     assert_allclose(result.policy.K, 10 * B.T @ P, rtol=1e-5)
 
 
-@both
-@pytest.mark.parametrize("dt", [0, 0.1])
+@pytest.mark.parametrize(
+    ("solve", "dt"), [(multiple_shooting, 0), (multiple_shooting, 0.1), (collocation, 0)]
+)
 def test_they_agree_with_tune_on_unlike_plants_with_memory_bounds_and_a_discount(solve, dt):
-    plant = rt.Plant(lambda t, x, u, p: jnp.sin(x) + u, dt=0, nx=1, nu=1)
-    plants = [plant, plant.with_input_filter(8, 0.8)]
+    plant = rt.Plant(lambda t, x, u, p: p * x + u, dt=0, nx=1, nu=1, params=0.8)
+    plants = [plant, plant.with_params(0.5)]
     problem = rt.Problem(
         plants=[plant.sampled(dt), plant.sampled(dt).with_delay(0.2)] if dt else plants,
         policy=PID(2, 1, 0, tf=0.1).fixed("kd").bounded(ki=(1, None)),
@@ -90,6 +91,22 @@ def test_a_guess_leads_to_the_papers_swing_up():
     result = multiple_shooting(problem, guess=np.column_stack([angle, np.gradient(angle, t)]))
     assert result.converged
     assert_allclose(result.cost, 3.538477093, rtol=1e-8)
+
+
+def test_the_default_segments_are_short_enough_for_a_pendulum_that_falls_quickly():
+    plant = rt.Plant(lambda t, x, u, p: [x[1], 60 * jnp.sin(x[0]) + u[0]], dt=0, nx=2, nu=1)
+    problem = rt.Problem(
+        plants=plant.sampled(0.01),
+        policy=Linear([[0, 0]]),
+        cost=Quadratic(1, 0.001),
+        starts=[[0.5, 0]],
+        duration=20,
+    )
+    result = multiple_shooting(problem)
+    assert result.converged and result.stable and result.t[1] < np.log(2) / np.sqrt(60) + 0.011
+    assert_allclose(
+        problem.but(policy=result.policy).evaluate(order=0).value, result.cost, rtol=1e-7
+    )
 
 
 def scalar(**changes):

@@ -47,7 +47,7 @@ class Mesh:
             np.tile(x, (lanes[0], cases.total))
             for x in (edges[:-1], edges[1:], edges[1:] == edges[-1])
         )
-        self._each = Span(1.0 * begin, 1.0 * end, weights, last), *np.zeros((3, *lanes, n))
+        self._each: Any = Span(1.0 * begin, 1.0 * end, weights, last), *np.zeros((3, *lanes, n))
         self._steps, self._most = int(np.diff(edges).max()), MOST_STEPS
         self._calls: dict[Any, Any] = {}
 
@@ -99,8 +99,7 @@ class Mesh:
             [*range(n * (1 + self.rule.sees_end)), *range(2 * n, 2 * n + p)] if curved else [0]
         )
         for i in columns:
-            summed, along = (True, True, False, False, False), np.eye(1, 2 * n + p, i)[0]
-            L_p, by_p, L_s, by_s, by_mu = self._run(self.rule.products, summed, theta, along)
+            L_p, by_p, L_s, by_s, by_mu = self._products(theta, i)
             if curved:
                 L_s_all[..., i], gap_all[..., i] = (
                     by_s.reshape(runs, count, -1),
@@ -113,6 +112,16 @@ class Mesh:
         if curved:
             gap_all[..., n : 2 * n] -= np.eye(n)
         return Expansion(L_p, L_pp, L_s, L_s_all, gap_all)
+
+    def slopes(self, theta: np.ndarray) -> np.ndarray:
+        """Of each F by its a, likewise."""
+        n = self.shape[2]
+        columns = [self._products(theta, i)[-1] for i in range(n)]
+        return np.stack(columns, axis=-1).reshape(*self.shape, n)
+
+    def _products(self, theta: np.ndarray, column: int) -> Any:
+        along = np.eye(1, 2 * self.shape[2] + len(theta), column)[0]
+        return self._run(self.rule.products, (True, True, False, False, False), theta, along)
 
     def _run(self, program: Any, summed: Any, theta: np.ndarray, *more: Any) -> Any:
         discount, integrator = self.objective.discount, self.objective.wiring.integrator

@@ -113,7 +113,7 @@ class Joined(Landscape):
         if order == 2:  # the penalty's by Gauss-Newton, which is convex while the gaps are wide
             found = expansions(self.multipliers, True)
             corners, bands, sides = zip(*map(_curvature, found, self.stiffness), strict=True)
-            self.curvature = Curvature(sum(corners), list(bands), list(sides))
+            self.curvature = Curvature(np.sum(corners, axis=0), list(bands), list(sides))
         # The search only asks whether the Hessian is finite, and whether it is zero.
         diagonal = self.curvature.diagonal if order == 2 else None
         return self._point(theta, self.steps, self._value(costs, gaps), gradient, diagonal)

@@ -38,7 +38,7 @@ class Transcribed(Result):
 def multiple_shooting(
     problem: Problem,
     *,
-    segments: int = 32,
+    segments: int | None = None,
     guess: ArrayLike | None = None,
     max_iterations: int = 2000,
     progress: bool = True,
@@ -46,14 +46,15 @@ def multiple_shooting(
     """Minimise a problem's cost by short runs whose ends are made to meet.
 
     Args:
-        segments: How many. Each must be short enough that the plant cannot run far away in it.
+        segments: How many. By default 32, or up to 1,024 so that the first policy lets no error
+            more than double within one.
         guess: Nominal states to begin from, at any number of evenly spaced times from 0 to the
             duration: shape `(times, nx)` or `(plants, starts, times, nx)`. By default, a straight line
             from each start to the cost's goal, or the start itself if there is none.
     """
     search = _Search(problem, "multiple_shooting", max_iterations, progress)
-    count, integrator = inputs.count(segments, "segments", 1), problem._integrator
-    if not integrator:
+    count = None if segments is None else inputs.count(segments, "segments", 1)
+    if not (integrator := problem._integrator):
         return search.result(lambda: search.discrete(count, guess))
 
     def solved() -> Verdict:
@@ -127,11 +128,15 @@ class _Search:
         tolerance = 1e-10 if problem._integrator else 1e-12
         self.run = Run(BandedNewton, self.unknowns, tolerance, budget, progress)
 
-    def discrete(self, count: int, guess: ArrayLike | None) -> Verdict:
+    def discrete(self, count: int | None, guess: ArrayLike | None) -> Verdict:
         self.begin(count, ByStepping(), guess)
         return self.joined()
 
-    def begin(self, count: int, rule: Rule, guess: ArrayLike | None) -> None:
+    def begin(self, count: int | None, rule: Rule, guess: ArrayLike | None) -> None:
+        if count is None:
+            self.begin(256, rule, guess)  # short, since a long span can fall and swing back
+            doublings = math.log2(max(self._growth(), 1)) if self.gap < math.inf else math.inf
+            count = math.ceil(np.clip(doublings * (len(self.edges) - 1), 32, 1024))
         if self.problem._integrator:
             edges = np.linspace(0, self.problem.duration or 0, count + 1)
         else:
@@ -144,6 +149,12 @@ class _Search:
         self.firmness = 10.0 if guess is None else 300.0  # or the first round would forget it
         self.measure()
         self.unit = abs(self.costs).sum() or 1.0
+
+    def _growth(self) -> float:
+        """The most by which a span multiplies an error in its first state."""
+        theta, meshes = self.landscape.parts(self.unknowns)[0], self.landscape.meshes
+        slopes = (np.nan_to_num(mesh.slopes(theta), nan=1e9) for mesh in meshes)
+        return max(abs(np.linalg.eigvals(own)).max() for own in slopes)
 
     def _cut(self, edges: np.ndarray, rule: Rule) -> None:
         meshes = [Mesh(self.objective, b, edges, rule) for b in self.objective.wiring.batches]
