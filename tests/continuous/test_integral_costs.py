@@ -88,6 +88,19 @@ def test_derivatives_are_right_across_a_jump_in_the_rates(step):
     assert_allclose([value, -gradient[0] / 2], np.exp(-2) / np.sqrt(2), rtol=1e-6)
 
 
+def test_a_jump_that_cannot_be_located_is_reported_and_a_kink_is_not():
+    def hidden(gain):
+        return scalar(
+            lambda t, x, u, p: u * jnp.sqrt(jnp.where(x > 0.5, gain(x), 1.0)) - 1, duration=0.8
+        )
+
+    with pytest.raises(ValueError, match="cannot be located"):
+        hidden(lambda x: 25.0).evaluate()
+    kinked = hidden(lambda x: 2 * x)
+    slope = np.diff([kinked.evaluate([K], order=0).value for K in (0.99, 1.01)]) / 0.02
+    assert_allclose(kinked.evaluate().gradient, slope, rtol=1e-3)
+
+
 def test_steps_suit_the_derivatives_even_where_nothing_moves():
     """At θ = 0 the state stays at zero, yet the Hessian is 2 ∫ (1 - cos 20t)² / 400²."""
     problem = rt.Problem(

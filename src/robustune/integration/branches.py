@@ -18,6 +18,22 @@ from jax.extend import core
 
 # A held branch is read a little beyond its border, where these may have no value.
 _PARTIAL = {"sqrt", "rsqrt", "pow", "log", "log1p", "asin", "acos", "acosh", "atanh"}
+JUMPS = {
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "sign",
+    "floor",
+    "ceil",
+    "round",
+    "rem",
+    "to_int",
+    "argmax",
+    "argmin",
+}
+# Among these, such a primitive may go unheld.
+HIDING = _PARTIAL | {"scan", "while", "argmax", "argmin"}
 
 
 class Choices:

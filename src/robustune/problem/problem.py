@@ -233,13 +233,11 @@ class Problem:
                 f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
             )
         theta = self._vector(theta, "theta")
-        if self._integrator:
-            return Evaluation(
-                *self._integrator.accurate(
-                    lambda: self._evaluated(theta, order)[: order + 1], theta
-                )
-            )
-        return self._evaluated(theta, order)
+        if not (integrator := self._integrator):
+            return self._evaluated(theta, order)
+        found = integrator.accurate(lambda: self._evaluated(theta, order)[: order + 1], theta)
+        integrator.require_slope(lambda theta: self._evaluated(theta, 0).value, theta, found)
+        return Evaluation(*found)
 
     def _evaluated(self, theta: np.ndarray, order: int) -> Any:
         objective, quadratics, steps = self._summing(theta)

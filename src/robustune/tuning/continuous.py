@@ -40,13 +40,18 @@ class ByIntegration(ByRollouts):
             if not verdict.steps or objective.rollouts(theta, verdict.steps).value == math.inf:
                 return verdict
             try:
-                integrator.accurate(lambda v=verdict: objective.gradient(*v[:2]), theta, level)  # type: ignore[misc]
+                self._check(theta, verdict.steps, level)
             except ValueError as error:
                 integrator.level = level
                 return verdict._replace(converged=False, status=f"not converged. {error}"[:-1])
             if integrator.level == level or not verdict.converged:
                 return verdict
             run.best = None
+
+    def _check(self, theta: np.ndarray, steps: int, level: int) -> None:
+        integrator, objective = self.integrator, self.objective
+        found = integrator.accurate(lambda: objective.gradient(theta, steps), theta, level)
+        integrator.require_slope(lambda theta: objective.rollouts(theta, steps).value, theta, found)
 
     def evidence(self, verdict: Verdict) -> Evidence:
         found, integrator = super().evidence(verdict), self.integrator

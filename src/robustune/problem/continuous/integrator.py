@@ -11,6 +11,7 @@ import numpy as np
 
 from robustune.describing import inputs
 from robustune.integration import Diffrax, DormandPrince, Fault, Stepper
+from robustune.integration.branches import HIDING, JUMPS
 from robustune.integration.flow import MOST_STEPS
 from robustune.problem import blame, programs
 from robustune.problem.batch import Batch
@@ -152,6 +153,29 @@ class Integrator:
 
         with np.errstate(all="ignore"):
             return self.checked(run, agree, level)
+
+    @functools.cached_property
+    def _may_miss_a_jump(self) -> bool:
+        return any(b.primitives & JUMPS and b.primitives & HIDING for b in self.wiring.batches)
+
+    def require_slope(self, value: Callable[..., float], theta: np.ndarray, found: Any) -> None:
+        """Finer steps cannot show what a gradient lacks for a jump that is not located, but values can."""
+        if not self._may_miss_a_jump or len(found) < 2 or not np.isfinite(found[0]):
+            return
+        along = (abs(theta) + 0.01) * np.random.default_rng(0).uniform(0.5, 1, len(theta))
+        level, self.level = self.level, max(self.level, SEARCHING)
+        allowed = 0.01 * abs(found[1]) @ along + 1e3 * self.accuracy * abs(found[0])
+        slopes = (
+            (value(theta + h * along) - value(theta - h * along)) / (2 * h) for h in (1e-3, 1e-4)
+        )
+        wrong = all(allowed < abs(slope - found[1] @ along) < math.inf for slope in slopes)
+        self.level = level
+        if wrong:
+            raise ValueError(
+                "The gradient does not match the cost's values: the rates or the cost jump at a branch "
+                "that cannot be located, since it is in a loop or feeds a root, a power or a logarithm. "
+                "Move the branch outside those, or make it an Event."
+            )
 
     def endings(self, objective: Objective, theta: np.ndarray) -> np.ndarray:
         def run() -> tuple[np.ndarray]:
