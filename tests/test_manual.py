@@ -59,3 +59,9 @@ def test_the_map_of_the_paper_names_what_exists():
 def test_importing_leaves_the_slow_libraries_for_later():
     code = "import sys, robustune; print({'scipy.linalg', 'matplotlib', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_grid_example_draws_its_figure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/pendulum_grid.py"), run_name="__main__")
+    assert (tmp_path / "pendulum_grid.png").stat().st_size > 10_000
