@@ -62,6 +62,7 @@ def test_importing_leaves_the_slow_libraries_for_later():
 
 
 def test_the_grid_example_draws_its_figure(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples/pendulum_grid.py"), run_name="__main__")
     assert (tmp_path / "pendulum_grid.png").stat().st_size > 10_000
