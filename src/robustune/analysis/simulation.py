@@ -23,7 +23,7 @@ from robustune.problem.continuous import posing
 from robustune.problem.continuous.tracing import traced
 from robustune.problem.draws import Draw
 from robustune.problem.noise import Noise
-from robustune.problem.open_loop import _Idle
+from robustune.problem.open_loop import Idle
 from robustune.problem.recording import Recorder
 from robustune.problem.scenario import Cases, Scenario, starts_of
 from robustune.problem.wiring import Wiring, require_sampled
@@ -100,7 +100,7 @@ def simulate(
         raise TypeError("simulate needs either start=x0 or scenario=Scenario(...), and not both.")
     scenarios = {"scenario": Scenario(start=start) if scenario is None else scenario}
     x0 = starts_of(scenarios)
-    law = _Idle(()) if isinstance(policy, Controller) else policy
+    law = Idle(()) if isinstance(policy, Controller) else policy
     wiring = Wiring(
         {"plant": plant}, law, None if x0 is None else x0.size, backend, noise=noise, events=True
     )

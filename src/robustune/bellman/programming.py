@@ -25,7 +25,7 @@ from robustune.policies.grids import Axis
 from robustune.policies.policy import Limits, shown
 from robustune.problem import arguments
 from robustune.problem.loop import ClosedLoop
-from robustune.problem.open_loop import _Idle
+from robustune.problem.open_loop import Idle
 from robustune.problem.problem import CostLike
 from robustune.problem.wiring import Wiring, require_sampled
 
@@ -117,7 +117,7 @@ def dynamic_programming(
         raise TypeError("cost is None, but dynamic programming needs the cost of a step.")
     axes = _axes(grid, periodic)
     costs, _ = arguments.costs(cost, None, {}, given, False)
-    wiring = Wiring(named, _Idle(()), None, backend, costs)
+    wiring = Wiring(named, Idle(()), None, backend, costs)
     stage = Stage(wiring, arguments.weights(weights, len(given), 1)[:, 0], discount)
     sizes = [len(axis.points) for axis in axes]
     if len(axes) != stage.nx:

@@ -25,7 +25,7 @@ from robustune.policies.policy import Limits, Ports
 from robustune.problem import arguments
 from robustune.problem.judging.demands import listed
 from robustune.problem.noise import Noise
-from robustune.problem.open_loop import _Idle
+from robustune.problem.open_loop import Idle
 from robustune.problem.scenario import nominal_state
 from robustune.problem.wiring import Wiring, require_sampled
 from robustune.requirements.constraints import Path
@@ -107,7 +107,7 @@ class MPC:
             )
         wiring = Wiring(named, Remembering(()), size, backend, costs, terminals)
         if not (preparing.costs_read(wiring, "memory") or Watch(wiring, hard).reads("memory")):
-            wiring = Wiring(named, _Idle(()), size, backend, costs, terminals)  # with fewer states
+            wiring = Wiring(named, Idle(()), size, backend, costs, terminals)  # with fewer states
         wiring.require_startable(0 if start is None else start, "start")
         self.ports: Ports = wiring.ports
 

@@ -66,7 +66,10 @@ def equilibria(
     bound = functools.cache(lambda program: batch.bind(program, (theta, False, False), held, each))
 
     def linearised(
-        z: np.ndarray, lifted: bool = False, unsaturated: bool = False, program: Any = _linearise
+        z: np.ndarray,
+        lifted: bool = False,
+        unsaturated: bool = False,
+        program: Any = linearise_loop,
     ) -> tuple[np.ndarray, Linearised]:
         states[:] = z.reshape(states.shape)
         z, change, slope, *rest = map(rows, bound(program)(theta, lifted, unsaturated, steps=1))
@@ -138,7 +141,7 @@ def offsets(batch: Batch, theta: np.ndarray, held: Cases, z: np.ndarray) -> np.n
     """Which free parameters would move the plants' states away from these equilibria."""
     shape, n = (len(batch.places), held.total, batch.state_count), batch.first.model.state_count
     each = z.reshape(shape), np.zeros((*shape[:2], batch.example.model.core.start_size))
-    slope = rows(batch.bind(_linearise, (theta, False, False), held, each)(steps=1)[2])
+    slope = rows(batch.bind(linearise_loop, (theta, False, False), held, each)(steps=1)[2])
     # An equilibrium moves by -slope⁻¹ (∂change/∂θ), so a blend of its entries is one pull-back.
     blend = np.append(np.random.default_rng(0).uniform(1, 2, n), np.zeros(shape[2] - n))
     along = (blend @ np.linalg.pinv(np.nan_to_num(slope))).reshape(shape)
@@ -193,7 +196,7 @@ def rowwise(where: np.ndarray, these: Sequence[Any], others: Sequence[Any]) -> l
     return [np.where(where, a.T, b.T).T for a, b in zip(these, others, strict=True)]
 
 
-def _linearise(
+def linearise_loop(
     own: Trajectory,
     theta: Array,
     lifted: Array,
@@ -226,7 +229,7 @@ def _without_limits(own: Trajectory, *args: Any) -> Any:
     wiring = own.batch.wiring
     with jax.ensure_compile_time_eval():
         law = wiring.parameters.policy._unlimited()._law(wiring.ports)
-    return _linearise(own, *args, law=law)  # type: ignore[misc]
+    return linearise_loop(own, *args, law=law)  # type: ignore[misc]
 
 
 def _after_running(
@@ -239,7 +242,7 @@ def _after_running(
         return loop.member.model.realigned(plant), memory
 
     z = jax.lax.fori_loop(0, 4096, advance, ravel_pytree(loop.start())[1](each[0]))
-    return _linearise(own, theta, lifted, unsaturated, (ravel_pytree(z)[0], each[1]))
+    return linearise_loop(own, theta, lifted, unsaturated, (ravel_pytree(z)[0], each[1]))
 
 
 def _at_rest(at: Linearised) -> tuple[np.ndarray, np.ndarray]:

@@ -60,7 +60,7 @@ class Prices(NamedTuple):
     high: Any
 
     def added(self, cost: Array, k: Array, values: Array) -> Array:
-        low, high = (_at(side, k, 0) for side in (self.low, self.high))
+        low, high = (signal_at(side, k, 0) for side in (self.low, self.high))
         fading = 1.0 if self.log_discount is None else jnp.exp(k * self.log_discount)
         return (
             self.weight * fading * cost
@@ -97,10 +97,10 @@ class ClosedLoop:
         return draw.shocks(self.member.noise, k, fields)
 
     def r(self, k: Array) -> Any:
-        return _at(self.case.r, k, self.ports.ny)
+        return signal_at(self.case.r, k, self.ports.ny)
 
     def w(self, k: Array) -> Any:
-        return _plus(_at(self.case.w, k, self.member.model.core.nw), self.shaken(k).process)
+        return _plus(signal_at(self.case.w, k, self.member.model.core.nw), self.shaken(k).process)
 
     def time(self, k: Array) -> Array:
         return k * self.ports.dt if self.ports.dt else jnp.asarray(self.now, float)
@@ -162,7 +162,7 @@ class ClosedLoop:
         )
 
 
-def _at(signal: Any, k: Array, size: int) -> Any:
+def signal_at(signal: Any, k: Array, size: int) -> Any:
     if signal is None:
         return np.zeros(size)
     if len(signal) == 1:

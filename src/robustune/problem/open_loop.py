@@ -17,7 +17,7 @@ from robustune.problem.scenario import Scenario
 from robustune.problem.wiring import Wiring
 
 
-class _Idle(Policy):
+class Idle(Policy):
     def _law(self, ports: Ports) -> Law:
         return Law(lambda params, k, t, memory, y, r: (jnp.zeros(ports.nu), memory))
 
@@ -26,7 +26,7 @@ class OpenLoop:
     """`r` is the scenario's last reference, if it has one, and `w` its last disturbance."""
 
     def __init__(self, plant: Plant, scenario: Scenario | None = None) -> None:
-        wiring = Wiring({"plant": plant}, _Idle(()), None, "auto")
+        wiring = Wiring({"plant": plant}, Idle(()), None, "auto")
         self.plant, self.ports, self.time_varying = plant, wiring.ports, bool(wiring.time_varying)
         [batch] = wiring.batches
         self.core, self._model = batch.example.model.core, batch.first.model

@@ -64,7 +64,7 @@ class Cases(NamedTuple):
             sizes = {core.start_size for core in cores.values()}
             x0 = np.zeros((len(scenarios), sizes.pop() if len(sizes) == 1 else 0))
         if any(scenario.disturbance is not None for scenario in scenarios.values()):
-            _require_disturbed(cores)
+            require_disturbed(cores)
         r = _signal(scenarios, "reference", first.ny, "output", dt, steps)
         return Cases(x0, r, _signal(scenarios, "disturbance", first.nw, "disturbance", dt, steps))
 
@@ -114,7 +114,7 @@ def starts_of(scenarios: dict[str, Scenario]) -> np.ndarray | None:
     return np.array([given.get(name, np.zeros(size)) for name in scenarios])
 
 
-def _require_disturbed(cores: dict[str, Any]) -> None:
+def require_disturbed(cores: dict[str, Any]) -> None:
     first, nw = next((name, core.nw) for name, core in cores.items())
     for name, core in cores.items():
         if not core.nw:

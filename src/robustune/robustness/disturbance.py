@@ -22,7 +22,7 @@ from robustune.policies.policy import Law, Ports
 from robustune.problem import Problem, Scenario
 from robustune.problem.batch import Trajectory
 from robustune.problem.loop import ClosedLoop
-from robustune.problem.scenario import _require_disturbed
+from robustune.problem.scenario import require_disturbed
 from robustune.problem.wiring import require_sampled
 
 
@@ -290,7 +290,7 @@ def require_disturbable(cores: dict[str, Any]) -> None:
                 f"The opponent acts through disturbances, and {name} has none. Give the plant `nw`, or "
                 "use plant.with_input_disturbance() for a load that adds to its input."
             )
-    _require_disturbed(cores)
+    require_disturbed(cores)
 
 
 def _check(law: Law, is_sequence: bool, steps: int) -> None:

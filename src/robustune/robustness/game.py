@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from robustune import sweeps
 from robustune.problem.batch import Trajectory
-from robustune.problem.loop import ClosedLoop, _at
+from robustune.problem.loop import ClosedLoop, signal_at
 from robustune.robustness.disturbance import swept
 from robustune.robustness.errors import Errors, direction
 from robustune.robustness.flow import Flow, Path, aligned
@@ -59,7 +59,7 @@ class _Run:
     units: Any  # a function of the step
 
     def start(self) -> Any:
-        z, x = (_at(rows, self.setting.first, 0) for rows in self.game.nominal[:2])
+        z, x = (signal_at(rows, self.setting.first, 0) for rows in self.game.nominal[:2])
         (_, memory), lift = self.loop.start(), self.loop.member.model.lift
         here, state_of = ravel_pytree((lift(self.point[: len(x)]), memory))
         hidden = z - ravel_pytree((lift(jnp.asarray(x)), memory))[0]
@@ -74,7 +74,7 @@ class _Run:
 
     def outputs(self, k: Array, z: Any, units: Array, following: Any) -> Array:
         rows = self.game.nominal.z if self.game.target.whole else self.game.nominal.x
-        miss = self._miss(following, _at(rows, self.setting.first + k + 1, 0)).sum()
+        miss = self._miss(following, signal_at(rows, self.setting.first + k + 1, 0)).sum()
         # The logarithm rewards lingering, which leads to saddles and traps; a square only rewards distance.
         return jnp.stack([jnp.log1p(miss), 0, 1, self.setting.arrives * (miss < 0.99)])
 
@@ -227,7 +227,7 @@ class Game:
 
             def build(p: Any) -> _Run:
                 def units(k: Array) -> Array:
-                    return _at(p[2], k, 0)
+                    return signal_at(p[2], k, 0)
 
                 return _Run(self, loop, setting, p[0], p[1], units)
 

@@ -17,7 +17,7 @@ from robustune.plants import Plant
 from robustune.plants.families import Source
 from robustune.policies import Policy
 from robustune.problem import Scenario
-from robustune.problem.equilibria import _linearise, equilibria, idle_states, rows
+from robustune.problem.equilibria import equilibria, idle_states, linearise_loop, rows
 from robustune.problem.scenario import nominal_state
 from robustune.problem.wiring import Wiring
 from robustune.robustness.box import Box, Scores, Search, highest, spread, together
@@ -141,7 +141,7 @@ def _figures(
         figure, passes = np.where(rest.found, rest.growth, np.inf), rest.stable
         if singular:
             each = rest.z[:, None], np.zeros((len(rest.z), 1, batch.example.model.core.start_size))
-            slope = rows(batch.bind(_linearise, (theta, False, False), held, each)(steps=1)[2])
+            slope = rows(batch.bind(linearise_loop, (theta, False, False), held, each)(steps=1)[2])
             used = ~idle_states(batch, wiring.parameters.policy.params)
             A = np.nan_to_num(slope[:, used][:, :, used]) + edge * np.eye(used.sum())
             stretch = (

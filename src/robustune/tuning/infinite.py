@@ -21,7 +21,7 @@ _HELD = "; offsets that would move the equilibrium, and so make the total infini
 def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
     """Find a policy whose cost is finite, then minimise among those."""
     names, hidden, first, whole = objective.wiring.names, False, theta, objective
-    objective = _holding_offsets(whole, theta)
+    objective = holding_offsets(whole, theta)
     outcome = settle(objective, theta, span=(0, 2**18))
     own = None  # the best under the user's own cost
     for aid in aids(objective, theta) if outcome.ending is not Ending.SETTLED else ():
@@ -40,7 +40,7 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
             theta, 0, False, f"not converged: under the best policy found, {outcome.reason(names)}"
         )
 
-    objective = _holding_offsets(whole, theta) if objective is whole else objective
+    objective = holding_offsets(whole, theta) if objective is whole else objective
     landscape = Forever(objective, theta, outcome.steps)
     found = run.finish(landscape, theta)
     if objective.discount == 1 and (inside := _away_from_the_edge(run, landscape, found, theta)):
@@ -51,7 +51,7 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
     return Verdict.on(found, notes + _HELD * (objective is not whole))
 
 
-def _holding_offsets(objective: Objective, theta: np.ndarray) -> Objective:
+def holding_offsets(objective: Objective, theta: np.ndarray) -> Objective:
     """If the loops rest at no cost, hold the parameters that would move them, such as biases."""
     if objective.discount < 1:
         return objective

@@ -19,7 +19,7 @@ from robustune.problem import Problem
 from robustune.problem.expectation import Averages
 from robustune.problem.wiring import example_step
 from robustune.tuning import Result, tune
-from robustune.tuning.infinite import _holding_offsets
+from robustune.tuning.infinite import holding_offsets
 
 
 class Values(NamedTuple):
@@ -151,7 +151,7 @@ class _BySweeps:
         H = self.joint.evaluate(both, 2).hessian
         assert H is not None
         if self.joint.duration is None and not self.joint._averages:
-            objective = _holding_offsets(objective, both)
+            objective = holding_offsets(objective, both)
         return H[:n, :n], H[:n, n:], ((objective.low < both) & (both < objective.high))[:n]
 
     @functools.cached_property
