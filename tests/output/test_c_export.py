@@ -363,7 +363,9 @@ def test_special_values(tmp_path):
         p, q = a > 1, b > 1
         logic = [p < q, ~p <= q, p == q, p ^ q, ~p & q | p, jnp.signbit(jnp.nan_to_num(a))]
         others = [a**-2, a**1.5, jnp.rint(a), jnp.arctan2(0 - a, -1), a - (b - a), a / (b / a) * -b]
-        return unary, binary, casts, logic, others, jnp.where(p, jnp.nan, -jnp.inf), jnp.frexp(a)
+        bits = lax.bitcast_convert_type(jnp.nan_to_num(a), jnp.int64)
+        logic += [bits >> 52, lax.bitcast_convert_type(bits | 2**62, jnp.float64) > 4]
+        return unary, binary, casts, logic, others, jnp.where(p, jnp.nan, -jnp.inf)
 
     a, b = np.array(list(itertools.product(COMPILER["SPECIAL"], repeat=2))).T
     usual = np.isin(abs(np.array([a, b])), [1e-300, 1e300]).sum(0) == 0  # XLA flushes subnormals
