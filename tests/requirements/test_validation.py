@@ -205,3 +205,16 @@ def test_an_input_that_rests_on_its_limit_leaves_no_margins():
     assert not result.met and "rests on its limit" in result.status
     with pytest.raises(ValueError, match="rests on its limit"):
         rt.margins(plant, policy, scenario=step)
+
+
+def test_a_plant_keeps_its_own_penalty_when_another_is_unstable():
+    penalty = rt.constraints.Path(lambda s: s.x, equals=0, penalty=3, plants=2)
+    plants = [scalar(2), scalar(0.5), scalar(0.5)]
+    problem = rt.Problem(
+        plants=plants,
+        policy=Linear(0),
+        cost=rt.costs.Quadratic(1),
+        starts=[[1]],
+        constraints=penalty,
+    )
+    assert_allclose(rt.validate(problem).costs, [np.inf, 4 / 3, 16 / 3])

@@ -31,6 +31,7 @@ from robustune.problem.wiring import Wiring
 from robustune.problem.worst import Shares
 from robustune.requirements import Requirement
 from robustune.requirements.constraints import Constraint
+from robustune.requirements.requirement import chosen
 
 CostLike = Cost | Callable[[Any], Any]
 
@@ -319,13 +320,18 @@ class Problem:
             kept &= loops_at(objective, theta, 4096).stable
         if objective.weights[kept].any():
             rows = np.flatnonzero(kept)
-            cost = self._given["cost"]
+            cost, penalties = self._given["cost"], [x for x in self.constraints if x.penalty]
+            masks = [chosen(x.plants, self._plants, "plants", "plant")[rows] for x in penalties]
             others = self.but(
                 plants=[self._plants[i] for i in rows],
                 cost=[cost[i] for i in rows] if isinstance(cost, list | tuple) else cost,
                 weights=objective.weights[rows],
                 requirements=None,
-                constraints=[own for own in self.constraints if own.penalty and not own.plants],
+                constraints=[
+                    x._on(np.flatnonzero(on))
+                    for x, on in zip(penalties, masks, strict=True)
+                    if on.any()
+                ],
             )
             costs[rows] = others._plant_costs(theta)
         return costs
