@@ -115,7 +115,7 @@ class _Estimating(Composed):
     def _checked(self, params: dict[str, Any], flat: _Flat) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _first_doubt(self, params: Any) -> Any:
+    def _first_doubt(self, params: Any, n: int) -> Any:
         return np.zeros(0)
 
     def _filtered(
@@ -133,7 +133,7 @@ class _Estimating(Composed):
 
     def _law(self, ports: Ports) -> Law:
         flat, inner = _Flat(self.model), self.policy._law(self._wired(ports)["policy"])
-        edges = np.cumsum([flat.size, len(self._first_doubt(self._params["estimator"]))])
+        edges = np.cumsum([flat.size, len(self._first_doubt(self._params["estimator"], flat.own))])
 
         def output(x: Array) -> Array:
             return flat.observe(jnp.zeros(()), flat.lift(x), flat.calm)
@@ -142,7 +142,9 @@ class _Estimating(Composed):
 
         def begins(params: Any) -> Array:
             own, held = params["estimator"], jnp.asarray(inner.first(params["policy"]))
-            return jnp.concatenate([flat.lift(own["initial"]), self._first_doubt(own), held])
+            return jnp.concatenate(
+                [flat.lift(own["initial"]), self._first_doubt(own, flat.own), held]
+            )
 
         def act(params: Any, k: Array, t: Array, memory: Array, y: Array, r: Array) -> Any:
             (z, doubt, held), done = jnp.split(jnp.asarray(memory), edges), []
@@ -285,8 +287,7 @@ class KalmanFilter(_Estimating):
             )
         return params
 
-    def _first_doubt(self, params: Any) -> Any:
-        n = _Flat(self.model).own
+    def _first_doubt(self, params: Any, n: int) -> Any:
         return _covariance(params["start_root"], n)[np.tril_indices(n)]
 
     def _filtered(

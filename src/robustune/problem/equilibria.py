@@ -18,7 +18,6 @@ from robustune.algebra.lyapunov import CONTINUOUS_MARGIN, MARGIN
 from robustune.compiler import require_memory
 from robustune.problem.batch import ROUNDING, Batch, Trajectory
 from robustune.problem.scenario import Cases
-from robustune.sweeps.rollout import step
 
 _MOST_ITERATIONS = 60
 
@@ -152,8 +151,8 @@ def offsets(batch: Batch, theta: np.ndarray, held: Cases, z: np.ndarray) -> np.n
 def _pull_of_parameters(own: Trajectory, theta: Array, each: tuple[Array, Array]) -> tuple[Array]:
     def blended(theta: Array) -> Array:
         loop = own.at(theta)
-        (plant, memory), _ = step(loop, jnp.int64(0), ravel_pytree(loop.start())[1](each[0]))
-        return each[1] @ ravel_pytree((loop.member.model.realigned(plant), memory))[0]
+        following, _ = loop.timeless(ravel_pytree(loop.start())[1](each[0]))
+        return each[1] @ ravel_pytree(following)[0]
 
     return (abs((jax.jacfwd if "while" in own.batch.primitives else jax.grad)(blended)(theta)),)
 
@@ -211,8 +210,8 @@ def linearise_loop(
     start, state_of = ravel_pytree((loop.start()[0], loop.law.near_rest))
 
     def at(z: Array) -> tuple[Array, Array, Array]:
-        (plant, memory), cost = step(loop, k, state_of(z))
-        following = ravel_pytree((loop.member.model.realigned(plant), memory))[0]
+        state, cost = loop.timeless(state_of(z))
+        following = ravel_pytree(state)[0]
         return following - z if loop.ports.dt else following, loop.y(k, state_of(z)), cost
 
     z = jnp.where(lifted, start, each[0])
@@ -236,12 +235,8 @@ def _after_running(
     own: Trajectory, theta: Array, lifted: Array, unsaturated: Array, each: Any
 ) -> Any:
     loop = own.at(theta)
-
-    def advance(_: Array, z: Any) -> Any:
-        plant, memory = step(loop, jnp.int64(0), z)[0]
-        return loop.member.model.realigned(plant), memory
-
-    z = jax.lax.fori_loop(0, 4096, advance, ravel_pytree(loop.start())[1](each[0]))
+    first = ravel_pytree(loop.start())[1](each[0])
+    z = jax.lax.fori_loop(0, 4096, lambda _, z: loop.timeless(z)[0], first)
     return linearise_loop(own, theta, lifted, unsaturated, (ravel_pytree(z)[0], each[1]))
 
 

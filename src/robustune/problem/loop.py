@@ -18,6 +18,7 @@ from robustune.plants.models import Model
 from robustune.policies.policy import Law, Ports
 from robustune.problem.draws import AT_START, EACH_STEP, Shocks
 from robustune.problem.scenario import Cases
+from robustune.sweeps.rollout import step
 
 
 @pytree
@@ -130,6 +131,11 @@ class ClosedLoop:
         """In continuous time: dz/dt, and the action."""
         k: Any = np.int64(0)
         return self.advance(k, z, a := self.act(k, z)), a
+
+    def timeless(self, z: Any) -> tuple[Any, Array]:
+        """Step 0 and its cost, with the next state arranged so that step 0 can be taken again."""
+        (plant, memory), cost = step(self, jnp.int64(0), z)
+        return (self.member.model.realigned(plant), memory), cost
 
     def outputs(self, k: Array, z: Any, a: Any, following: Any) -> Array:
         s = self.seen(k, z, a, following)

@@ -58,6 +58,12 @@ class Objective:
         self._calls: dict[Any, Call] = {}
         self._gradients: list[Call] = []
 
+    @property
+    def goal(self) -> np.ndarray | None:
+        """The cost's, if it can serve as a start."""
+        goal = self.wiring.goal
+        return goal if goal is not None and len(goal) == self.starts.shape[1] else None
+
     def but(self, cases: Cases, weights: np.ndarray) -> Objective:
         other = Objective(self.wiring, cases, weights, self.discount)
         other.low, other.high = self.low, self.high

@@ -36,10 +36,9 @@ def loops_at(objective: Objective, theta: np.ndarray, steps: int) -> Loops:
     If neither has an aim, the cheaper of those near zero and near where `steps` steps lead.
     """
     wiring, size = objective.wiring, objective.starts.shape[1]
-    has_goal = wiring.goal is not None and len(wiring.goal) == size
-    near, (held, which) = wiring.goal if has_goal else None, objective.cases.held()
+    near, (held, which) = objective.goal, objective.cases.held()
     rests = [equilibria(batch, theta, held, near, aimed=True) for batch in wiring.batches]
-    aimless = not has_goal and not wiring.law.aims_at and held.r is None
+    aimless = near is None and not wiring.law.aims_at and held.r is None
     if any(not rest.found.all() or (aimless and rest.cost.any()) for rest in rests):
         ends = objective.rollouts(theta, steps).ends
         for i, (batch, end) in enumerate(zip(wiring.batches, ends, strict=True)):

@@ -128,8 +128,7 @@ class Stationary:
         moments, (flat, state_of) = Moments(self.loop, self.loops), ravel_pytree(self.loop.start())
 
         def following(loop: ClosedLoop, z: Array) -> Array:
-            plant, memory = step(loop, jnp.int64(0), state_of(z))[0]
-            return ravel_pytree((loop.member.model.realigned(plant), memory))[0]
+            return ravel_pytree(loop.timeless(state_of(z))[0])[0]
 
         zero, unit = jnp.zeros(len(flat)), jnp.eye(len(flat))
         A_T = self.loops.each(

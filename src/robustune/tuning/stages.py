@@ -28,7 +28,7 @@ class Stages:
         self._is_hard = np.array([own.hard for own in demands], bool)
         self._is_equality = np.array([own.is_equality for own in demands], bool)
         self._least_margins = [1e-6 if own.tolerance < 1e-10 else -1e-10 for own in demands]
-        self.has_hard, self.has_soft = self._is_hard.any(), not self._is_hard.all()
+        self.has_soft = not self._is_hard.all()
         self.has_cost = problem.has_cost
         self.keeps_stable = bool(problem.requirements and self.judge.batches)
         forever = self.has_cost and problem.steps is None and problem._objective.discount == 1

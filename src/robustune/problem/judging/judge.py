@@ -51,9 +51,8 @@ class Judge:
         resting = [d for d in demands if not isinstance(d.requirement, InTime)]
         self._check(timed, resting)
         self.responses = Responses(wiring, objective.cases, timed, duration)
-        has_goal = wiring.goal is not None and len(wiring.goal) == objective.starts.shape[1]
         self._held, which = objective.cases.held()
-        self._near = wiring.goal if has_goal else None
+        self._near = objective.goal
         self.batches = [
             Linearised(batch, self._held, which, self._near, resting, delays)
             for batch in wiring.batches
