@@ -17,6 +17,7 @@ from robustune.describing.inputs import counted
 from robustune.describing.leaves import resolved
 from robustune.describing.snapshot import Snapshot
 from robustune.plants import Plant
+from robustune.policies import filtering
 from robustune.policies.composed import Composed
 from robustune.policies.policy import Law, Policy, Ports, shown
 
@@ -295,25 +296,12 @@ class KalmanFilter(_Estimating):
     ) -> Any:
         n, nw = flat.own, flat.core.nw
         i, j = np.sort(np.indices((n, n)), axis=0)
-        P, W = doubt[j * (j + 1) // 2 + i], _covariance(p["process_root"], nw or n)
-
-        def slopes(fn: Callable[[Array, Array], Array], z: Array) -> Any:
-            return jax.jacfwd(lambda x, w: fn(jnp.append(x, z[n:]), w), (0, 1))(z[:n], flat.calm)
-
-        C, H = slopes(lambda z, w: flat.observe(t, z, w), z)
-        spread = (
-            C @ P @ C.T + _covariance(p["measurement_root"], len(y)) + (H @ W @ H.T if nw else 0)
-        )
-        gain = (C @ P / spread if len(y) == 1 else jnp.linalg.solve(spread, C @ P)).T
-        z, P = (
-            z + jnp.pad(gain @ (y - flat.observe(t, z, flat.calm)), (0, flat.size - n)),
-            P - gain @ C @ P,
-        )
+        P, shaking = doubt[j * (j + 1) // 2 + i], _covariance(p["process_root"], nw or n)
+        W, V = shaking[:nw, :nw], _covariance(p["measurement_root"], len(y))
+        z, P, _ = filtering.corrected(lambda z, w: flat.observe(t, z, w), z, P, W, y, V)
         u = act(z)
-        A, G = slopes(lambda z, w: flat.step(t, z, u, w)[:n], z)
-        return flat.step(t, z, u, flat.calm), (A @ P @ A.T + (G @ W @ G.T if nw else W))[
-            np.tril_indices(n)
-        ]
+        z, P = filtering.predicted(lambda z, w: flat.step(t, z, u, w), z, P, W)
+        return z, (P if nw else P + shaking)[np.tril_indices(n)]
 
 
 def _root(covariance: np.ndarray, name: str) -> np.ndarray:
