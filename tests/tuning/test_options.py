@@ -122,7 +122,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
 
 @pytest.mark.parametrize("terminal", ["1", "0"])
 def test_progress_shows_in_a_terminal_only(monkeypatch, capsys, terminal):
-    monkeypatch.setattr("robustune.tuning.run._QUIET_SECONDS", 0)
+    monkeypatch.setattr("robustune.tuning.progress._QUIET_SECONDS", 0)
     monkeypatch.setenv("TTY_COMPATIBLE", terminal)
     monkeypatch.setenv("TERM", "xterm")
     rt.tune(scalar(0.5, duration=9))

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from robustune.problem.objective import Objective
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import Method
+from robustune.tuning.progress import Progress
 from robustune.tuning.result import STAGES, Iteration
 from robustune.tuning.search import Found, descend, minimise
 
-_QUIET_SECONDS = 1.0
 MORE_STARTS = "more starts are needed, such as starts=np.eye(n)"
 
 
@@ -36,17 +34,15 @@ class Verdict(NamedTuple):
         )
 
 
-class Run(contextlib.ExitStack):
+class Run(Progress):
     def __init__(
         self, method: type[Method], theta: np.ndarray, tolerance: float, budget: int, progress: bool
     ) -> None:
-        super().__init__()
+        super().__init__(progress)
         self.method, self.tolerance, self.budget = method, tolerance, budget
         self.history: list[Iteration] = []
         self.latest = theta
         self.best: Point | None = None  # on the real cost
-        self._quiet_until = time.monotonic() + _QUIET_SECONDS if progress else np.inf
-        self._status: Any = None
         self.after_each: Callable[[], None] = lambda: None
 
     @property
@@ -88,17 +84,9 @@ class Run(contextlib.ExitStack):
         self.latest = theta
         self.history.append(iteration)
         self.after_each()
-        if time.monotonic() > self._quiet_until:
-            self._report(iteration)
-        return not self.is_spent
-
-    def _report(self, point: Iteration) -> None:
-        from rich.console import Console  # slow to import, and short runs show nothing
-
-        horizon = f" over {point.steps:,} steps" if point.steps else ""
-        text = (
-            f"Tuning: iteration {len(self.history)}, {STAGES[point.stage]} {point.cost:.9g}{horizon}. "
-            "Ctrl-C keeps the best so far."
+        horizon = f" over {iteration.steps:,} steps" if iteration.steps else ""
+        self.show(
+            f"Tuning: iteration {len(self.history)}, {STAGES[iteration.stage]} "
+            f"{iteration.cost:.9g}{horizon}. Ctrl-C keeps the best so far."
         )
-        self._status = self._status or self.enter_context(Console(stderr=True).status(text))
-        self._status.update(text)
+        return not self.is_spent

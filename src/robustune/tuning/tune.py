@@ -79,8 +79,8 @@ def tune(
     restarts = None if restarts is None else inputs.count(restarts, "restarts", 0)
     plan, budget = _planned(problem, kind.most_iterations, restarts, seed)
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
-    kept = None if checkpoint is None else Checkpoint(checkpoint, parameters)
-    theta = np.clip(kept.theta if kept else parameters.theta, parameters.low, parameters.high)
+    kept = Checkpoint(checkpoint, "tune", problem=problem, l1=l1, l2=l2)
+    theta = np.clip(kept.saved.get("theta", parameters.theta), parameters.low, parameters.high)
     run = Simpler(
         kind,
         theta,
@@ -89,8 +89,7 @@ def tune(
         progress,
     )
     run.prefer(problem, l1, l2)
-    if kept:
-        run.after_each = lambda: kept.write(_so_far(plan, run)) if kept.is_due else None
+    run.after_each = lambda: kept.write(theta=_so_far(plan, run)) if kept.is_due else None
 
     with np.errstate(all="ignore"):
         try:
@@ -106,15 +105,13 @@ def tune(
     total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
     cost = float(run.best.value if run.best and np.isnan(total) else total)
     remark = _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
-    if kept:
-        kept.write(verdict.theta)
-        remark += f"; it went on from {kept.path}" * kept.resumes
+    kept.write(theta=verdict.theta)
     return Result(
         policy=problem.policy_at(verdict.theta),
         cost=cost,
         converged=verdict.converged,
         stable=None if evidence.stable is None else bool(evidence.stable.all()),
-        status=verdict.status + remark + run.remark(verdict),
+        status=verdict.status + remark + kept.remark + run.remark(verdict),
         history=tuple(run.history),
         method="minimax" if isinstance(plan, ByGoals) else method,
         plant_costs=evidence.costs,
