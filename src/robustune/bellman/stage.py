@@ -30,7 +30,7 @@ class Stage:
 
     def __init__(self, wiring: Wiring, weights: np.ndarray, discount: float) -> None:
         self.wiring, self.weights, self.discount = wiring, weights, discount
-        self.data = [(batch._shared, batch._own) for batch in wiring.batches]
+        self.data = [(batch.shared, batch.own) for batch in wiring.batches]
         self.nx, self.nu = wiring.models[0].core.nominal_size, wiring.ports.nu
         self.executors = list(wiring._executors)
         self._programs: dict[Any, compiler.Program] = {}

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
+import jax
+
+from robustune.compiler import machine
 from robustune.compiler.c_source import c_source
 from robustune.compiler.c_text import Precision
 from robustune.compiler.graph import Unsupported
@@ -25,6 +29,7 @@ __all__ = [
 ]
 
 Backend = Literal["native", "xla"]
+Kernel = NativeKernel | XlaKernel
 
 
 class Program:
@@ -36,22 +41,34 @@ class Program:
         batch_axes: Sequence[int | Axes | None],
         summed: Any,
         backend: Backend,
+        identity: Hashable,
     ) -> None:
         self.fn, self.batch_axes, self.summed, self.backend = fn, batch_axes, summed, backend
-        self._kernels: dict[Any, NativeKernel | XlaKernel] = {}
+        self._kernels: dict[Any, list[Kernel]] = {}
+        # An XLA kernel holds on to its function, and so to whatever that can see.
+        self._identity = identity if backend == "native" else None
 
     def bind(self, *args: Any) -> Call:
         """Compile for these arguments if need be, and tie them in for calls that cost little."""
         arguments = Arguments(args, self.batch_axes)
-        few = min(arguments.count - 1, 32).bit_length()  # a short batch takes fewer lanes
-        key = arguments.tree, tuple(leaf.item for leaf in arguments.leaves), few
+        key = arguments.tree, tuple(leaf.item for leaf in arguments.leaves)
         if key not in self._kernels:
+            sums, tree = jax.tree.flatten(self.summed)
+            whole = *key, *self.batch_axes, *sums, tree, machine.host(), self._identity
+            self._kernels[key] = [] if self._identity is None else _shared(whole)
+        kernels = self._kernels[key]
+        if not (kernel := next((k for k in kernels if k.suits(arguments.count)), None)):
             make = NativeKernel if self.backend == "native" else XlaKernel
-            self._kernels[key] = make(self.fn, arguments, self.summed)
-        return self._kernels[key].bind(arguments)
+            kernels.append(kernel := make(self.fn, arguments, self.summed))
+        return kernel.bind(arguments)
 
     def __call__(self, *args: Any, steps: int = 1000) -> Any:
         return self.bind(*args)(steps=steps)
+
+
+@functools.lru_cache(maxsize=128)
+def _shared(key: Hashable) -> list[Kernel]:
+    return []
 
 
 def compile(
@@ -61,6 +78,7 @@ def compile(
     summed: Any = False,
     backend: Backend = "native",
     with_loops: bool = False,
+    identity: Hashable = None,
 ) -> Program:
     """`fn` for every item of a batch with one or two axes.
 
@@ -68,5 +86,8 @@ def compile(
     along: `None`, `0`, `1` or `(0, 1)`. Results lead with the batch's shape, except those that
     `summed` marks (a tree prefix of booleans), which are added over it. With `with_loops`, `fn`
     first receives the executor's `Loops`. The native backend raises `Unsupported` for what it lacks.
+
+    Functions with an equal `identity` must compute the same. Only the first is traced.
     """
-    return Program(fn if with_loops else lambda _, *args: fn(*args), batch_axes, summed, backend)
+    run = fn if with_loops else lambda _, *args: fn(*args)
+    return Program(run, batch_axes, summed, backend, identity)

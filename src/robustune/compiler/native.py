@@ -50,13 +50,22 @@ class NativeKernel:
         schedule = Schedule([output.array for output in outputs])
         self.tables = graph.tables
         self.work = schedule.work(schedule.top())
-        self.lanes = _lanes(graph, schedule, arguments.count, target)
+        self._cycles = _cycles(graph, schedule, target)
+        self.lanes = self._lanes(arguments.count)
         self.assembly, self.scratch_bytes = assemble(
             schedule, len(inputs), len(self.tables), outputs, self.lanes, target.architecture
         )
         self.function = threads.watched(
             machine.load, self.assembly, target, _effort(schedule, self.lanes)
         )
+
+    def _lanes(self, count: int) -> int:
+        quickest = min(self._cycles, key=lambda lanes: self._cycles[lanes] * -(-count // lanes))
+        return min(quickest, 1 << (count - 1).bit_length())
+
+    def suits(self, count: int) -> bool:
+        """Whether it is the one that this batch would get. Other lanes would round sums differently."""
+        return self._lanes(count) == self.lanes
 
     def bind(self, arguments: Arguments) -> Call:
         return NativeCall(self, arguments)
@@ -86,19 +95,17 @@ def _input(graph: Graph, number: int, leaf: Leaf) -> Tensor:
     return Stored(own.array, shape, own.nodes if size <= SMALL else None)
 
 
-def _lanes(graph: Graph, schedule: Schedule, count: int, target: machine.Target) -> int:
-    """More vectors in a block hide the wait between dependent operations, but crowd the registers."""
+def _cycles(graph: Graph, schedule: Schedule, target: machine.Target) -> dict[int, float]:
+    """Of a block, by its lanes. More hide the wait between operations, but crowd the registers."""
     loops = [node for node in schedule.live if node.op == "loop" and node.attr.trips != 1]
     bodies = [(schedule.work(schedule.inside(loop)), schedule.depth(loop)) for loop in loops]
     longest = max((work for work, _ in bodies), default=0)
 
     def cycles(vectors: int) -> float:
         crowding = 1 + (2 + (longest / 200) ** 2) / target.registers * math.log2(vectors)
-        step = sum(max(4 * depth, 0.5 * work * vectors * crowding) for work, depth in bodies)
-        return step * -(-count // (vectors * target.width))
+        return sum(max(4 * depth, 0.5 * work * vectors * crowding) for work, depth in bodies)
 
-    vectors = 1 if graph.has_tiles else min((1, 2, 4), key=cycles)
-    return min(target.width * vectors, 1 << (count - 1).bit_length())
+    return {target.width * n: cycles(n) for n in ((1,) if graph.has_tiles else (1, 2, 4))}
 
 
 class NativeCall(Call):

@@ -66,6 +66,9 @@ class XlaKernel:
         self.item_bytes = sum(8 * result.size for result in jax.tree.leaves(results))
         self._compiled = jax.jit(self._chunk, static_argnums=0)
 
+    def suits(self, count: int) -> bool:
+        return True
+
     def bind(self, arguments: Arguments) -> Call:
         return XlaCall(self, arguments)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -30,8 +29,13 @@ class Marked:
     value: Any
 
     @staticmethod
-    def resolver(stack: np.ndarray) -> Callable[[Any], Any]:
-        """Given the batch's values, the function from one of them, traced, to what it stands for."""
+    def common(stack: np.ndarray) -> np.ndarray | None:
+        """What is compiled in, of the batch's values."""
+        raise NotImplementedError
+
+    @staticmethod
+    def resolved(common: Any, value: Any) -> Any:
+        """What one of those values, traced, stands for."""
         raise NotImplementedError
 
 
@@ -40,11 +44,14 @@ class Sparse(Marked):
     """Entries that are zero throughout the batch cost nothing."""
 
     @staticmethod
-    def resolver(stack: np.ndarray) -> Callable[[Any], Any]:
-        pattern = stack.any(axis=0)
-        if not pattern.any():
-            return lambda _: np.zeros(pattern.shape)
-        return lambda value: value if pattern.all() else jnp.where(pattern, value, 0.0)
+    def common(stack: np.ndarray) -> np.ndarray:
+        return np.asarray(stack.any(axis=0))
+
+    @staticmethod
+    def resolved(common: np.ndarray, value: Any) -> Any:
+        if not common.any():
+            return np.zeros(common.shape)
+        return value if common.all() else jnp.where(common, value, 0.0)
 
 
 @pytree
@@ -52,8 +59,12 @@ class Literal(Marked):
     """A number written in a user's function: compiled in, unless it differs within the batch."""
 
     @staticmethod
-    def resolver(stack: np.ndarray) -> Callable[[Any], Any]:
-        return (lambda _: stack[0, ...]) if is_shared(stack) else (lambda value: value)
+    def common(stack: np.ndarray) -> np.ndarray | None:
+        return stack[0, ...] if is_shared(stack) else None
+
+    @staticmethod
+    def resolved(common: np.ndarray | None, value: Any) -> Any:
+        return value if common is None else common
 
 
 @pytree
@@ -61,20 +72,22 @@ class Length(Marked):
     """A count, which stands for itself and the largest in the batch."""
 
     @staticmethod
-    def resolver(stack: np.ndarray) -> Callable[[Any], Any]:
-        longest = int(stack.max())
-        return lambda value: (longest if is_shared(stack) else value, longest)
+    def common(stack: np.ndarray) -> np.ndarray:
+        return np.array([stack.max(), is_shared(stack)])
+
+    @staticmethod
+    def resolved(common: np.ndarray, value: Any) -> Any:
+        longest, shared = common.tolist()
+        return longest if shared else value, longest
 
 
 def resolved(tree: Any) -> Any:
     """For a description that is in no batch."""
 
     def alone(leaf: Any) -> Any:
-        return (
-            leaf.resolver(np.asarray(leaf.value)[None])(leaf.value)
-            if isinstance(leaf, Marked)
-            else leaf
-        )
+        if not isinstance(leaf, Marked):
+            return leaf
+        return leaf.resolved(leaf.common(np.asarray(leaf.value)[None]), leaf.value)
 
     return jax.tree.map(alone, tree, is_leaf=lambda x: isinstance(x, Marked))
 

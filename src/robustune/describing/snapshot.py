@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from robustune.describing import jaxprs
 from robustune.describing.leaves import Literal, pytree, static
 
 _FIXES: dict[type[Exception], str] = {
@@ -46,7 +47,11 @@ class Recipe:
 
     @functools.cached_property
     def _key(self) -> Any:
-        return _structure(self.jaxpr)
+        return jaxprs.structure(self.jaxpr)
+
+    @functools.cached_property
+    def needed(self) -> set[core.Var]:
+        return jaxprs.needed(self.jaxpr, [True])
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Recipe) and self._key == other._key)
@@ -69,15 +74,13 @@ class Snapshot:
 
     def reads(self, argument: int) -> bool:
         """Whether the result depends on this leaf of the arguments."""
-        jaxpr = self.recipe.jaxpr
-        return jaxpr.invars[len(self.numbers) + argument] in _needed(jaxpr, [True])
+        return self.recipe.jaxpr.invars[len(self.numbers) + argument] in self.recipe.needed
 
     @property
     def primitives(self) -> set[str]:
-        """Those that differentiation meets: a custom rule hides what is inside it."""
         return {
             "to_int" if _truncates(equation) else equation.primitive.name
-            for equation in _equations(self.recipe.jaxpr)
+            for equation in jaxprs.equations(self.recipe.jaxpr)
         }
 
     def baked(self) -> Snapshot:
@@ -140,7 +143,7 @@ def _refuse_reads_past_the_end(jaxpr: core.Jaxpr, name: str) -> None:
     """JAX quietly reads the last entry instead."""
     written: dict[core.Var, Any] = {}  # x[5] becomes select(5 < 0, 5, 5 + length)
     tests: set[core.Var] = set()
-    for equation in _equations(jaxpr):
+    for equation in jaxprs.equations(jaxpr):
         atoms: list[Any] = equation.invars
         if equation.primitive.name == "lt" and all(isinstance(a, core.Literal) for a in atoms):
             tests.add(equation.outvars[0])
@@ -182,80 +185,7 @@ def _without_numbers(traced: core.ClosedJaxpr) -> Snapshot:
     return Snapshot([Literal(number) for number in numbers], Recipe(general))
 
 
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        if not equation.primitive.name.startswith("custom_"):
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from _equations(inner)
-
-
 def _truncates(equation: Any) -> bool:
     return equation.primitive.name == "convert_element_type" and (
         equation.invars[0].aval.dtype.kind + equation.outvars[0].aval.dtype.kind in ("fi", "fu")
     )
-
-
-def _needed(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> set[core.Var]:
-    """The variables that the wanted results depend on."""
-
-    def variables(atoms: Sequence[Any], keep: Sequence[bool]) -> set[core.Var]:
-        return {a for a, k in zip(atoms, keep, strict=True) if k and isinstance(a, core.Var)}
-
-    needed = variables(jaxpr.outvars, wanted)
-    for equation in reversed(jaxpr.eqns):
-        outputs = [var in needed for var in equation.outvars]
-        inputs = [any(outputs)] * len(equation.invars)
-        if equation.primitive.name == "jit":
-            inner = equation.params["jaxpr"].jaxpr
-            used = _needed(inner, outputs)
-            inputs = [var in used for var in inner.invars]
-        needed |= variables(equation.invars, inputs)
-    return needed
-
-
-def _structure(item: Any) -> Any:
-    """A value that is equal for two programs only if they and their derivatives compute the same."""
-    if isinstance(item, tuple):
-        return [_structure(part) for part in item]
-    if not isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-        return item.tobytes() if isinstance(item, np.ndarray) else item
-    consts = [np.asarray(const).tobytes() for const in getattr(item, "consts", ())]
-    item = getattr(item, "jaxpr", item)
-    names: dict[core.Var, int] = {}
-
-    def atoms(listed: Sequence[Any]) -> list[Any]:
-        return [
-            (
-                a.aval,
-                repr(a.val) if isinstance(a, core.Literal) else names.setdefault(a, len(names)),
-            )
-            for a in listed
-        ]
-
-    inputs = atoms([*item.constvars, *item.invars])
-    steps = [(e.primitive, atoms([*e.invars, *e.outvars]), _options(e)) for e in item.eqns]
-    return consts, inputs, steps, atoms(item.outvars)
-
-
-def _options(equation: core.JaxprEqn) -> Any:
-    if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return {key: _structure(value) for key, value in equation.params.items()}
-    # The rule is a closure that cannot be compared, so compare what it does.
-    inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
-    inner = equation.params["call_jaxpr"]
-    alone = inner.jaxpr.replace(
-        constvars=[],
-        invars=inputs,
-        outvars=equation.outvars,
-        eqns=[equation.replace(invars=inputs)],
-    )
-    fixed = equation.params["num_consts"]
-
-    def with_derivative(*args: Any) -> Any:
-        run = functools.partial(core.jaxpr_as_fun(core.ClosedJaxpr(alone, [])), *args[:fixed])
-        results, pull_back = jax.vjp(run, *args[fixed:])
-        return results, pull_back(results)
-
-    traced = jax.make_jaxpr(with_derivative)(*[var.aval for var in inputs])
-    return str(traced), [np.asarray(const).tobytes() for const in traced.consts]

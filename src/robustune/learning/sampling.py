@@ -136,7 +136,7 @@ class Sampler(contextlib.ExitStack):
             if (
                 np.size(self.wiring.law.memory)
                 or _is_rewarded(batch.example)
-                or batch._sees_params()
+                or batch.sees_params
             ):
                 each = [np.moveaxis(x[:, batch.places], 0, 2) for x in (counts, *record[2:])]
                 total += batch.bind(_direct, (theta,), self.cases, each, True)(steps=self.steps)

@@ -34,8 +34,8 @@ class Leaves(NamedTuple):
 
     @staticmethod
     def of(batch: Batch, copies: int = 1) -> Leaves:
-        own = jax.tree.map(lambda rows: rows.repeat(copies, 0), (batch._own, batch.places))
-        return Leaves(batch._shared, *own)
+        own = jax.tree.map(lambda rows: rows.repeat(copies, 0), (batch.own, batch.places))
+        return Leaves(batch.shared, *own)
 
 
 class Watch:

@@ -118,7 +118,7 @@ def _program(
     objective, steps = problem._objective, problem.steps or 0
     wiring = objective.wiring
     choices = Choices(wiring, steps, objective.weights.size == 1, limits)
-    if any(batch._sees_params() for batch in wiring.batches):
+    if any(batch.sees_params for batch in wiring.batches):
         raise ValueError(
             "The cost reads the policy's parameters, which links all steps at once, so ddp cannot "
             "take them one at a time. Weigh s.u instead, or use tune."

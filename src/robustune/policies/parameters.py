@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,12 @@ class Parameters:
         self.frozen = [None if free.all() else np.where(free, 0.0, leaf) for leaf, free in pairs]
         self._edges = list(itertools.accumulate((int(f.sum()) for f in self._free), initial=0))
 
+    @property
+    def identity(self) -> Hashable:
+        """What `pieces` and `assembled` compile in: which entries are free, and which are fixed at zero."""
+        masks = (*self._free, *(x != 0 for x in self.frozen if x is not None))
+        return self._tree, *((mask.shape, np.packbits(mask).tobytes()) for mask in masks)
+
     def pieces(self, theta: Any) -> list[Any]:
         """θ as one array for each parameter that is tuned, in its own shape if wholly so."""
         spans = zip(itertools.pairwise(self._edges), self._free, strict=True)
@@ -65,7 +71,7 @@ class Parameters:
                 leaves.append(Patched(next(remaining), places, value))
                 continue
             is_table = known.size > _LARGEST_SPARSE and known.any()
-            leaf = value if is_table else Sparse.resolver(known[None])(value)
+            leaf = value if is_table else Sparse.resolved(known != 0, value)
             if free.any():
                 leaf = (
                     jnp.asarray(leaf).at[free.nonzero()].set(next(remaining), unique_indices=True)

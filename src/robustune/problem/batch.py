@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -87,21 +88,24 @@ class Batch:
         self.example, self.fallback_reason = example, ""
         marked, self._structure = jax.tree.flatten(example, lambda x: isinstance(x, Marked))
         stacks = [np.array(column) for column in zip(*leaves, strict=True)]
-        self._resolvers = [
-            leaf.resolver(stack) if isinstance(leaf, Marked) else None
+        self._marks = [
+            (type(leaf), leaf.common(stack)) if isinstance(leaf, Marked) else None
             for leaf, stack in zip(marked, stacks, strict=True)
         ]
-        self._shared = [stack[0, ...] if is_shared(stack) else None for stack in stacks]
-        self._own = [None if is_shared(stack) else stack for stack in stacks]
+        # Each leaf is in one of these, and None in the other.
+        self.shared = [stack[0, ...] if is_shared(stack) else None for stack in stacks]
+        self.own = [
+            x if same is None else None for x, same in zip(stacks, self.shared, strict=True)
+        ]
         self._programs: dict[Any, compiler.Program] = {}
 
     @functools.cached_property
     def first(self) -> Member:
         with jax.ensure_compile_time_eval():  # it outlives any trace that asks for it
-            return self._first()
+            return self.first_in_trace()
 
-    def _first(self) -> Member:
-        return self.member(self._shared, [x if x is None else x[0] for x in self._own])
+    def first_in_trace(self) -> Member:
+        return self.member(self.shared, [x if x is None else x[0] for x in self.own])
 
     @functools.cached_property
     def state_count(self) -> int:
@@ -109,10 +113,21 @@ class Batch:
 
     def member(self, shared: Sequence[Any], own: Sequence[Any]) -> Member:
         leaves = (b if a is None else a for a, b in zip(shared, own, strict=True))
-        pairs = zip(self._resolvers, leaves, strict=True)
+        pairs = zip(self._marks, leaves, strict=True)
         return jax.tree.unflatten(
-            self._structure, [x if resolve is None else resolve(x) for resolve, x in pairs]
+            self._structure, [mark[0].resolved(mark[1], x) if mark else x for mark, x in pairs]
         )
+
+    def identity(self, program: Callable[..., Any]) -> Hashable:
+        """All that a program's trace may depend on, so that problems which are alike share its code.
+
+        None for a program that has state of its own, as a closure or a bound method does.
+        """
+        plain = inspect.isfunction(program) and not program.__closure__
+        if not plain and not is_dataclass(program):
+            return None
+        marks = (m and (m[0], None if m[1] is None else m[1].tobytes()) for m in self._marks)
+        return program, self._structure, *marks, frozenset(self.primitives), self.wiring.identity
 
     @functools.cached_property
     def primitives(self) -> set[str]:
@@ -127,18 +142,17 @@ class Batch:
         if self.wiring.spreads or self.wiring.integrator:
             return None
         layout = Layout.of(self.wiring.parameters, self.wiring.ports)
-        return (
-            layout if layout and not ("while" in self.primitives or self._sees_params()) else None
-        )
+        return layout if layout and not ("while" in self.primitives or self.sees_params) else None
 
-    def _sees_params(self) -> bool:
+    @functools.cached_property
+    def sees_params(self) -> bool:
         """Whether a cost or a probe reads the policy's parameters."""
         from robustune.problem.wiring import example_step
 
         params = self.wiring.parameters.policy.params
 
         def everything(params: Any, s: Any) -> Any:
-            member, s = self._first(), s._replace(params=params)
+            member, s = self.first_in_trace(), s._replace(params=params)
             parts = [term(s) for term in member.cost] + [term(s.end) for term in member.terminal]
             return sum(parts) + sum(p.fn(s.end if p.terminal else s).sum() for p in member.probes)
 
@@ -178,7 +192,7 @@ class Batch:
             return integrator.bind(self, program, leading, cases, each, summed)
         single = cases.total == 1  # then it is the same in every lane
         own = cases.taken(0) if single else cases
-        args = (*leading, self.wiring.parameters.frozen, self._shared, self._own, self.places)
+        args = (*leading, self.wiring.parameters.frozen, self.shared, self.own, self.places)
         args += (own if cases.x0.size else own._replace(x0=None), prices, each)
         axes = (*[None] * (len(leading) + 2), PLANTS, PLANTS, None if single else CASES, BOTH, BOTH)
 
@@ -192,7 +206,12 @@ class Batch:
         key = program, len(leading), summed, single, backend
         if key not in self._programs:
             self._programs[key] = compiler.compile(
-                run, axes, summed=summed, backend=backend, with_loops=True
+                run,
+                axes,
+                summed=summed,
+                backend=backend,
+                with_loops=True,
+                identity=self.identity(program),
             )
         try:
             return self._programs[key].bind(*args)

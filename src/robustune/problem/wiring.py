@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from robustune.compiler import Backend
 from robustune.costs.cost import Cost, End, Step, Terms
 from robustune.describing.inputs import require_64_bits
+from robustune.describing.jaxprs import Computation
 from robustune.describing.snapshot import shaped, snapshot
 from robustune.plants import Plant
 from robustune.plants.models import Model
@@ -106,6 +108,26 @@ class Wiring:
             Batch(self, places, members[places[0]], [flat[i][0] for i in places], self._executors)
             for places in alike.values()
         ]
+
+    @property
+    def identity(self) -> Hashable:
+        """What the batches' programs may read here."""
+        traits = self.discounted, self.spreads, self.linear_plants, self.integrator is None
+        return *traits, self.ports, self._control
+
+    @functools.cached_property
+    def _control(self) -> Hashable:
+        law, policy, ny = self.law, self.parameters.policy, shaped(self.ports.ny)
+        traits = type(policy), law.time_indexed, law.steps, law.linear, law.bends
+        if blocks := policy._blocks(self.ports):
+            traits += blocks.shape, blocks.names, blocks.at_once, blocks.returns
+
+        def everything(params: Any, *args: Any) -> Any:
+            return law.act(params, *args), law.first(params), law.memory, law.near_rest
+
+        params = jax.tree.map(lambda leaf: shaped(*leaf.shape), policy.params)
+        traced = Computation(everything, params, shaped(dtype=int), shaped(), law.memory, ny, ny)
+        return *traits, self.parameters.identity, traced
 
     def _shaken(self, i: int) -> Shocks | None:
         core = self.models[i].core

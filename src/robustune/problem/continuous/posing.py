@@ -65,7 +65,7 @@ def _require_no_steps(wiring: Wiring) -> None:
     for batch in wiring.batches:
 
         def everything(s: Step, batch: Batch = batch) -> Any:
-            member = batch._first()
+            member = batch.first_in_trace()
             parts = [term(s) for term in member.cost] + [term(s.end) for term in member.terminal]
             return sum(parts) + sum(probe.fn(s)[0] for probe in member.probes)
 
