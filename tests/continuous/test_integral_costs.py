@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from closed_forms import assert_derivatives
 from numpy.testing import assert_allclose
-from scipy.integrate import solve_ivp
+from scipy.integrate import DOP853, solve_ivp
 from scipy.linalg import expm, solve_continuous_are
 
 import robustune as rt
 from robustune.costs import Quadratic
+from robustune.integration import tableau
 from robustune.policies import PID, Function, Linear
 
 A, B = np.array([[0, 1, 0], [2, -0.3, 1], [0, -1, 0.5]]), np.array([[0, 0], [1, 0], [0.5, 1]])
@@ -59,18 +60,46 @@ def test_tuning_by_simulation_recovers_the_continuous_regulator_from_an_unstable
     )
 
 
-def test_derivatives_are_right_across_a_saturation():
-    def exact(theta):
-        leaves = 3 - 1 / theta[0]
-        return (27 - theta[0] ** -3) / 3 + (1 - np.exp(-2 * theta[0] * (4 - leaves))) / (
-            2 * theta[0] ** 3
-        )
+def plainly(f):
+    return rt.Plant(lambda t, x, u, p: f(u), dt=0, nx=1, nu=1)
 
-    plant = INTEGRATOR.with_saturation((-1, 1))
-    assert_derivatives(
-        rt.Problem(plants=plant, policy=Linear(1.3), cost=Quadratic(1), starts=[[3]], duration=4),
-        exact,
-    )
+
+def saturating(plant):
+    return rt.Problem(plants=plant, policy=Linear(1.3), cost=Quadratic(1), starts=[[3]], duration=4)
+
+
+def in_a_table(u):
+    return jnp.interp(u, jnp.array([-9, -1, 9.0]), jnp.array([-1, -1, 9.0]))
+
+
+def in_a_loop(u):
+    """And in a reduction."""
+    return jax.lax.fori_loop(0, 2, lambda i, total: total + jnp.append(u, -1).max() / 2, 0.0)
+
+
+@pytest.mark.parametrize(
+    "plant", [INTEGRATOR.with_saturation((-1, 1)), plainly(in_a_loop), plainly(in_a_table)]
+)
+def test_derivatives_are_right_across_a_saturation(plant):
+    def exact(theta):
+        [K] = theta
+        return (27 - K**-3) / 3 + (1 - np.exp(-2 * K * (1 + 1 / K))) / (2 * K**3)
+
+    assert_derivatives(saturating(plant), exact)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        rt.policies.Nearest([0, 2], [-0.5, -1]),
+        rt.policies.Cells([[-1, 1, 3]], [-0.5, -1]),
+        rt.policies.Tree([[1, 1]], [[-1, -2]], [-0.5, -1], origin=[0]),
+    ],
+)
+def test_the_gradient_is_right_across_the_border_of_two_pieces(policy):
+    """x reaches 1 at t = -2 / u[1], and ends at 1 + u[0] (4 - t)."""
+    problem = saturating(INTEGRATOR).but(policy=policy, cost=None, terminal=lambda s: s.x[0])
+    assert_allclose(problem.evaluate().gradient, [2, 1])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +117,7 @@ def test_derivatives_are_right_across_a_jump_in_the_rates(step):
     assert_allclose([value, -gradient[0] / 2], np.exp(-2) / np.sqrt(2), rtol=1e-6)
 
 
-def test_a_jump_that_cannot_be_located_is_reported_and_a_kink_is_not():
+def test_a_derivative_that_a_hidden_branch_spoils_is_refused():
     def hidden(gain):
         return scalar(
             lambda t, x, u, p: u * jnp.sqrt(jnp.where(x > 0.5, gain(x), 1.0)) - 1, duration=0.8
@@ -99,6 +128,19 @@ def test_a_jump_that_cannot_be_located_is_reported_and_a_kink_is_not():
     kinked = hidden(lambda x: 2 * x)
     slope = np.diff([kinked.evaluate([K], order=0).value for K in (0.99, 1.01)]) / 0.02
     assert_allclose(kinked.evaluate().gradient, slope, rtol=1e-3)
+    rooted = saturating(plainly(lambda u: jnp.sqrt((2 + jnp.maximum(u, -1)) ** 2) - 2))
+    with pytest.raises(ValueError, match="Hessian does not match"):
+        rooted.evaluate(order=2)
+    with pytest.raises(ValueError, match="Hessian does not match"):
+        rooted.hessian_product([-3])
+    K = 0.3  # which never saturates
+    exact = 9 / K**3 * (1 - np.exp(-8 * K) * (1 + 8 * K + 32 * K**2))
+    assert_allclose(rooted.hessian_product([-3], [K]), -3 * exact, rtol=1e-6)
+
+
+def test_the_coefficients_are_those_of_scipy():
+    rows = [np.pad(row, (0, 12 - len(row))) for row in (*tableau.STAGES, *tableau.ERRORS)]
+    assert_allclose(rows, [*DOP853.A[1:], DOP853.B, DOP853.E5[:12], DOP853.E3[:12]], rtol=1e-15)
 
 
 def test_steps_suit_the_derivatives_even_where_nothing_moves():

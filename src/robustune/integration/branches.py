@@ -7,6 +7,7 @@ ends where a margin reaches zero.
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,24 +17,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from robustune.integration.opening import JUMPS, bound, branches, evaluated, opened
+
 # A held branch is read a little beyond its border, where these may have no value.
 _PARTIAL = {"sqrt", "rsqrt", "pow", "log", "log1p", "asin", "acos", "acosh", "atanh"}
-JUMPS = {
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "sign",
-    "floor",
-    "ceil",
-    "round",
-    "rem",
-    "to_int",
-    "argmax",
-    "argmin",
-}
-# Among these, such a primitive may go unheld.
-HIDING = _PARTIAL | {"scan", "while", "argmax", "argmin"}
+
+
+class Hidden(enum.IntEnum):
+    """The worst branch that is not held, as the lowest order of derivative that it may spoil."""
+
+    JUMP = 1
+    KINK = 2
+    NOTHING = 3
 
 
 class Choices:
@@ -80,6 +75,8 @@ _RULES: dict[str, Callable[..., Array]] = {
     "ge": lambda c, a, b: c.positive(a - b),
     "lt": lambda c, a, b: c.positive(b - a, strictly=True),
     "le": lambda c, a, b: c.positive(b - a),
+    "lt_to": lambda c, a, b: c.positive(b - a, strictly=True),
+    "le_to": lambda c, a, b: c.positive(b - a),
     "max": Choices.larger,
     "min": Choices.smaller,
     "clamp": lambda c, low, x, high: c.smaller(c.larger(x, low), high),
@@ -108,12 +105,13 @@ class Held(NamedTuple):
 
     run: Callable[..., Reading]
     consts: Sequence[Any]
+    hidden: Hidden
 
     @staticmethod
     def of(fn: Callable[[Array, Array], tuple[Array, Array]], size: int) -> Held:
         args = jax.ShapeDtypeStruct((), float), jax.ShapeDtypeStruct((size,), float)
-        flat = jax.make_jaxpr(functools.partial(_inlined, jax.make_jaxpr(fn)(*args)))(*args)
-        jaxpr, held = flat.jaxpr, _worth_holding(flat.jaxpr)
+        flat = jax.make_jaxpr(functools.partial(opened, jax.make_jaxpr(fn)(*args)))(*args)
+        jaxpr, (held, hidden) = flat.jaxpr, _worth_holding(flat.jaxpr)
 
         @jax.jit
         def run(consts: Sequence[Any], t: Array, y: Array, modes: Array | None) -> Reading:
@@ -125,75 +123,26 @@ class Held(NamedTuple):
 
             def apply(equation: core.JaxprEqn, *operands: Any) -> Any:
                 if id(equation) not in held:
-                    return _bound(equation, *operands)
+                    return bound(equation, *operands)
                 result = _RULES[equation.primitive.name](choices, *map(jnp.asarray, operands))
                 return [result.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
 
-            rates, guards = _evaluated(jaxpr, [*consts, t, y], apply)
+            rates, guards = evaluated(jaxpr, [*consts, t, y], apply)
             sides.positive(jnp.asarray(guards), strictly=True)
             columns = zip(*sides.parts, *choices.parts, strict=True)
             return Reading(rates, guards, *(jnp.concatenate(c, axis=None) for c in columns))
 
-        return Held(run, flat.consts)
+        return Held(run, flat.consts, hidden)
 
     def __call__(self, t: Array, y: Array, modes: Array | None) -> Reading:
         return self.run(self.consts, t, y, modes)
 
     def frozen(self) -> Held:
         """With no derivative by anything that the function closes over."""
-        return Held(self.run, lax.stop_gradient(self.consts))
+        return self._replace(consts=lax.stop_gradient(self.consts))
 
 
-def _evaluated(jaxpr: core.Jaxpr, args: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [a.val if isinstance(a, core.Literal) else values[a] for a in atoms]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, apply(equation, *read(equation.invars)), strict=True))
-    return read(jaxpr.outvars)
-
-
-def _bound(equation: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _inlined(program: core.ClosedJaxpr, *args: Any) -> list[Any]:
-    """With its calls opened and each `cond` as a selection, so that every branch is in view."""
-
-    def apply(equation: core.JaxprEqn, *operands: Any) -> Any:
-        name, params = equation.primitive.name, equation.params
-        if name == "jit":
-            return _inlined(params["jaxpr"], *operands)
-        if name == "custom_jvp_call" and _is_a_ramp(params["call_jaxpr"].jaxpr):
-            return _inlined(params["call_jaxpr"], *operands)
-        if name != "cond":
-            return _bound(equation, *operands)
-        which, *given = operands
-        # An idle branch may be NaN, which must not flow back.
-        results = [
-            _inlined(branch, *(jnp.where(which == i, x, lax.stop_gradient(x)) for x in given))
-            for i, branch in enumerate(params["branches"])
-        ]
-        return [lax.select_n(which, *cases) for cases in zip(*results, strict=True)]
-
-    return _evaluated(program.jaxpr, [*program.consts, *args], apply)
-
-
-def _is_a_ramp(jaxpr: core.Jaxpr) -> bool:
-    """As `relu` is. Other functions with rules of their own use branches to stay smooth."""
-    return all(
-        _is_a_ramp(e.params["jaxpr"].jaxpr)
-        if e.primitive.name == "jit"
-        else e.primitive.name in ("max", "min")
-        for e in jaxpr.eqns
-    )
-
-
-def _worth_holding(jaxpr: core.Jaxpr) -> set[int]:
+def _worth_holding(jaxpr: core.Jaxpr) -> tuple[set[int], Hidden]:
     """The branches on floats that move with the arguments, and that the results depend on."""
 
     def variables(atoms: Sequence[Any]) -> set[core.Var]:
@@ -205,13 +154,16 @@ def _worth_holding(jaxpr: core.Jaxpr) -> set[int]:
             needed |= variables(equation.invars)
             if equation.primitive.name in _PARTIAL or not fragile.isdisjoint(equation.outvars):
                 fragile |= variables(equation.invars)
+    hidden = Hidden.NOTHING
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         if name == "stop_gradient" or moving.isdisjoint(variables(equation.invars)):
             continue
         moving.update(equation.outvars)
-        if name in _RULES and (result := equation.outvars[0]) in needed and result not in fragile:
-            kinds = [atom.aval.dtype.kind for atom in (equation.invars[0], result)]  # type: ignore[attr-defined]
-            if kinds[0] == "f" and (name != "convert_element_type" or kinds[1] == "i"):
-                held.add(id(equation))
-    return held
+        if needed.isdisjoint(equation.outvars) or not (kinds := branches(equation)):
+            continue
+        if name in _RULES and fragile.isdisjoint(equation.outvars):
+            held.add(id(equation))
+        else:
+            hidden = min(hidden, Hidden.JUMP if kinds & JUMPS else Hidden.KINK)
+    return held, hidden

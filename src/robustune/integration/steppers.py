@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from robustune.describing import extras
+from robustune.integration import tableau
 
 Rates = Callable[[Array, Array], Array]
 
@@ -17,7 +19,7 @@ Rates = Callable[[Array, Array], Array]
 class Stepped(NamedTuple):
     y: Array
     error: Callable[[Array], Array]  # its squared length, given each entry's unit
-    is_stiff: Any  # whether stability, not accuracy, keeps the step this short
+    is_stiff: Callable[[], Any]  # whether stability, not accuracy, keeps the step this short
 
 
 class Stepper(Protocol):
@@ -33,23 +35,25 @@ class DormandPrince:
     """The explicit method of order 8, with error estimates of orders 5 and 3 (Hairer's DOP853)."""
 
     def __call__(self, rates: Rates, t: Array, y: Array, h: Array, size: int) -> Stepped:
-        from scipy.integrate import DOP853  # slow to import
-
-        def mixed(weights: Any) -> Array:
-            first, *rest = (w * k for w, k in zip(weights.tolist(), slopes, strict=False) if w)
+        def mixed(weights: Sequence[float]) -> Array:
+            first, *rest = (w * k for w, k in zip(weights, slopes, strict=True) if w)
             return sum(rest, first)
 
         def error(units: Array) -> Array:
-            fifth, third = (jnp.sum((mixed(E) / units) ** 2) for E in (DOP853.E5, DOP853.E3))
+            fifth, third = (jnp.sum((mixed(E) / units) ** 2) for E in tableau.ERRORS)
             return (h * fifth) ** 2 / (fifth + 0.01 * third + 1e-300)
 
-        slopes, stages = [rates(t, y)], []
-        for node, row in zip([*DOP853.C[1:], 1], [*DOP853.A[1:], DOP853.B], strict=True):
-            stages.append(y + h * mixed(row))
-            slopes.append(rates(t + node * h, stages[-1]))
-        # The last two stages are at one time, so their differences show the fastest rate.
-        dk, dy = ((x[-1] - x[-2])[:size] for x in (slopes, stages))
-        return Stepped(stages[-1], error, h**2 * (dk @ dk) > 9 * (dy @ dy))
+        def is_stiff() -> Array:
+            """The last stage is at the step's end, so their differences show the fastest rate."""
+            dk, dy = (rates(t + h, end) - slopes[-1])[:size], (end - stage)[:size]
+            return h**2 * (dk @ dk) > 9 * (dy @ dy)
+
+        slopes = [rates(t, y)]
+        for row in tableau.STAGES[:-1]:
+            stage = y + h * mixed(row)
+            slopes.append(rates(t + math.fsum(row) * h, stage))
+        end = y + h * mixed(tableau.STAGES[-1])
+        return Stepped(end, error, is_stiff)
 
     def root(self, error: Array) -> Array:
         return jnp.sqrt(jnp.sqrt(jnp.sqrt(jnp.sqrt(error))))
@@ -69,7 +73,7 @@ class Diffrax:
         state = solver.init(term, *ends, y, None)
         following, error, _, _, result = solver.step(term, *ends, y, None, state, False)
         error = jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf)
-        return Stepped(following, lambda units: jnp.sum((error / units) ** 2), False)
+        return Stepped(following, lambda units: jnp.sum((error / units) ** 2), lambda: False)
 
     def root(self, error: Array) -> Array:
         return error**0.1

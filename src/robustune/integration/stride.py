@@ -110,7 +110,7 @@ class Search(NamedTuple):
         cut_short = accurate & (h < s.natural)
         natural = jnp.where(cut_short, s.natural, h * factor)
         tried = s._replace(
-            natural=natural, trials=s.trials + 1, y=y, gaps=gaps, is_stiff=jnp.bool_(is_stiff)
+            natural=natural, trials=s.trials + 1, y=y, gaps=gaps, is_stiff=jnp.bool_(is_stiff())
         )
         again = tried._replace(h=natural, short=jnp.zeros(()), long=jnp.full((), jnp.inf))
         return _where(accurate, self._aimed(tried), again)

@@ -6,6 +6,7 @@ time. Differentiating those gives every term of eq. 96-104, and their second der
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -60,7 +61,11 @@ class Integrated:
 
     def __init__(self, flow: Flow, stepper: Stepper, pace: Pace) -> None:
         self.flow, self.stepper, self.pace, self._first = flow, stepper, pace, flow.first()
-        self.held, self.guards = Held.of(flow.at, len(self._first)), len(flow.ends)
+        self.guards = len(flow.ends)
+
+    @functools.cached_property
+    def held(self) -> Held:
+        return Held.of(self.flow.at, len(self._first))
 
     def start(self) -> State:
         t, y, pace = jnp.asarray(self.pace.begin, float), self._first, self.pace
@@ -105,10 +110,8 @@ class Integrated:
         rapid = jnp.where(t - log.latest < _RAPID * span, log.rapid + hit.any(), 0.0)
         steps, stiff_steps = log.steps + 1, log.stiff_steps + s.is_stiff
         left = (self.pace.end - t) / s.natural
-        growing = abs(search.y) >= log.peaks
-        is_wild = (growing & (abs(search.y) > 1e6 * abs(self._size_of_start())))[
-            : search.size
-        ].any()
+        sizes, peaks = abs(search.y[: search.size]), log.peaks[: search.size]
+        is_wild = ((sizes >= peaks) & (sizes > 1e6 * self._size_of_start())).any()
         faults = {
             Fault.DIVERGED: ~(abs(s.y).max() < 1e150) & s.done | ~s.done & is_wild,
             Fault.UNDEFINED: ~s.done,

@@ -51,7 +51,6 @@ class Axis:
 
     def span(self, value: Array) -> Array:
         """The one that holds a wrapped value, or else the nearer end's. It may be out by rounding."""
-        value = lax.stop_gradient(value)
         if self.spacing:
             passed = (value - self.points[0]) * (1 / self.spacing)
             return jnp.where(passed > 0, jnp.minimum(passed, self.spans - 1), 0).astype(int)

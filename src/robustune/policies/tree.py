@@ -102,5 +102,5 @@ def cell_of(e: Array, cuts: Any, branches: Any, depth: Any) -> Array:
 
     if not len(cuts):
         return jnp.int64(0)
-    e = lax.stop_gradient(e)
+    e = e if isinstance(depth, int) else lax.stop_gradient(e)  # a while_loop cannot be reversed
     return lax.max(-1 - lax.fori_loop(0, depth, descend, jnp.int64(0)), 0)

@@ -237,7 +237,7 @@ class Problem:
         if not (integrator := self._integrator):
             return self._evaluated(theta, order)
         found = integrator.accurate(lambda: self._evaluated(theta, order)[: order + 1], theta)
-        integrator.require_slope(lambda theta: self._evaluated(theta, 0).value, theta, found)
+        integrator.require_derivatives(self._evaluated, theta, found)
         return Evaluation(*found)
 
     def _evaluated(self, theta: np.ndarray, order: int) -> Any:
@@ -262,7 +262,11 @@ class Problem:
                 return (quadratics.evaluate(theta, 2)[2] @ direction,)
             return self._checked(objective.product(theta, steps, direction), theta, steps)
 
-        return (self._integrator.accurate(product, theta) if self._integrator else product())[-1]
+        if not self._integrator:
+            return product()[-1]
+        found = self._integrator.accurate(product, theta)
+        self._integrator.require_derivatives(self._evaluated, theta, found, direction)
+        return found[-1]
 
     def final_times(self, theta: ArrayLike | None = None) -> np.ndarray:
         """When `until` ends each run, by plant and start. One that it does not end has the duration."""

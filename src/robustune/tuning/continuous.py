@@ -8,7 +8,7 @@ import numpy as np
 
 from robustune.integration import Fault
 from robustune.problem.continuous.flow import GUARD
-from robustune.problem.continuous.integrator import SEARCHING
+from robustune.problem.continuous.integrator import SEARCHING, TICKS
 from robustune.problem.objective import Objective
 from robustune.tuning.plans import ByRollouts, Evidence
 from robustune.tuning.run import Run, Verdict
@@ -25,7 +25,7 @@ class ByIntegration(ByRollouts):
         # Steps are chosen afresh for each θ, which makes the cost slightly rough.
         run.tolerance = max(run.tolerance, 1e-4 * integrator.accuracy)
         integrator.level, integrator.failure = SEARCHING, None
-        objective.rollouts(theta, self.steps or 1024)
+        objective.rollouts(theta, self.steps or TICKS)
         if (failure := integrator.failure) and failure.reason.startswith("At t=0 "):
             raise ValueError(f"{failure.reason}.")
         while True:
@@ -40,7 +40,7 @@ class ByIntegration(ByRollouts):
             if not verdict.steps or objective.rollouts(theta, verdict.steps).value == math.inf:
                 return verdict
             try:
-                self._check(theta, verdict.steps, level)
+                self._check(run, theta, verdict.steps, level)
             except ValueError as error:
                 integrator.level = level
                 return verdict._replace(converged=False, status=f"not converged. {error}"[:-1])
@@ -48,10 +48,13 @@ class ByIntegration(ByRollouts):
                 return verdict
             run.best = None
 
-    def _check(self, theta: np.ndarray, steps: int, level: int) -> None:
+    def _check(self, run: Run, theta: np.ndarray, steps: int, level: int) -> None:
+        """Of the value and the gradient. Two more small Hessians cost less than compiling a sweep."""
         integrator, objective = self.integrator, self.objective
-        found = integrator.accurate(lambda: objective.gradient(theta, steps), theta, level)
-        integrator.require_slope(lambda theta: objective.rollouts(theta, steps).value, theta, found)
+        compiled = run.method.order == 2 and objective.size <= 16
+        sweep = objective.hessian if compiled else objective.gradient
+        found = integrator.accurate(lambda: sweep(theta, steps)[:2], theta, level)
+        integrator.require_derivatives(lambda at, _: objective.rollouts(at, steps), theta, found)
 
     def evidence(self, verdict: Verdict) -> Evidence:
         found, integrator = super().evidence(verdict), self.integrator

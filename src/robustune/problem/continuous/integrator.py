@@ -11,7 +11,7 @@ import numpy as np
 
 from robustune.describing import inputs
 from robustune.integration import Diffrax, DormandPrince, Fault, Stepper
-from robustune.integration.branches import HIDING, JUMPS
+from robustune.integration.branches import Hidden
 from robustune.integration.flow import MOST_STEPS
 from robustune.problem import blame, programs
 from robustune.problem.batch import Batch
@@ -84,6 +84,7 @@ class Integrator:
         self.level, self._may_stiffen = 1, stiff is not False
         self.failure: Failure | None = None  # the latest, until it is cleared
         self.final_times = np.zeros((len(wiring.names), cases.total))  # of the latest runs
+        self._hidden = Hidden.NOTHING  # as far as the runs so far have shown
         self._counts: dict[Any, int] = {}
         self._derivatives: dict[Batch, Any] = {}  # the latest, after their value
         if stiff:
@@ -154,27 +155,40 @@ class Integrator:
         with np.errstate(all="ignore"):
             return self.checked(run, agree, level)
 
-    @functools.cached_property
-    def _may_miss_a_jump(self) -> bool:
-        return any(b.primitives & JUMPS and b.primitives & HIDING for b in self.wiring.batches)
+    def require_derivatives(
+        self, run: Callable[..., Any], theta: np.ndarray, found: Any, direction: Any = None
+    ) -> None:
+        """Finer steps cannot show what a derivative lacks for a hidden branch, but differences can.
 
-    def require_slope(self, value: Callable[..., float], theta: np.ndarray, found: Any) -> None:
-        """Finer steps cannot show what a gradient lacks for a jump that is not located, but values can."""
-        if not self._may_miss_a_jump or len(found) < 2 or not np.isfinite(found[0]):
+        `run(theta, order)` gives results like `found`, whose Hessian may be times a `direction`.
+        """
+        if len(found) <= self._hidden or not np.isfinite(found[0]):
             return
-        along = (abs(theta) + 0.01) * np.random.default_rng(0).uniform(0.5, 1, len(theta))
-        level, self.level = self.level, max(self.level, SEARCHING)
-        allowed = 0.01 * abs(found[1]) @ along + 1e3 * self.accuracy * abs(found[0])
-        slopes = (
-            (value(theta + h * along) - value(theta - h * along)) / (2 * h) for h in (1e-3, 1e-4)
+        scale, product = abs(theta) + 0.01, direction is not None
+        along = (
+            direction if product else scale * np.random.default_rng(0).uniform(0.5, 1, len(theta))
         )
-        wrong = all(allowed < abs(slope - found[1] @ along) < math.inf for slope in slopes)
+        reach, share = abs(along / scale).max(initial=0), 100 * max(self.accuracy, 1e-6)
+
+        def is_wrong(order: int) -> bool:
+            claimed = found[order] if product and order == 2 else found[order] @ along
+            size = abs(claimed) if product and order == 2 else abs(found[order]) @ abs(along)
+            allowed = share * (np.max(size) + reach * np.abs(found[order - 1]).max())
+            for h in np.array([1e-3, 1e-4, 1e-2]) / reach:
+                above, below = (run(theta + d * along, order - 1)[order - 1] for d in (h, -h))
+                if not allowed < np.abs((above - below) / (2 * h) - claimed).max() < math.inf:
+                    return False
+            return True
+
+        level, self.level = self.level, max(self.level, SEARCHING)
+        wrong = reach and next(filter(is_wrong, range(self._hidden, len(found))), 0)
         self.level = level
         if wrong:
             raise ValueError(
-                "The gradient does not match the cost's values: the rates or the cost jump at a branch "
-                "that cannot be located, since it is in a loop or feeds a root, a power or a logarithm. "
-                "Move the branch outside those, or make it an Event."
+                f"The {'gradient' if wrong == 1 else 'Hessian'} does not match differences: the rates "
+                f"or the cost {'jump' if wrong == 1 else 'bend'} at a branch that cannot be located. It "
+                "is in a while_loop, a long loop or a custom_jvp, or feeds a root, a power or a "
+                "logarithm. Move it outside those, smooth it, or make it an Event."
             )
 
     def endings(self, objective: Objective, theta: np.ndarray) -> np.ndarray:
@@ -208,10 +222,12 @@ class Integrator:
         def called(kind: Any, *args: Any, steps: int) -> tuple[Any, Endings]:
             if (key := (kind, type(self.stepper))) not in calls:
                 sums = (summed,) * (2 if kind is Gradient else 3)
-                sums = (True, False, False) if kind is Totals else sums
+                sums = (True, False, False, False) if kind is Totals else sums
                 own = kind(self.stepper, self.until)
                 calls[key] = batch.bind(own, args, cases, weights, (*sums, False))
             *results, endings = calls[key](*args, steps=steps)
+            if kind is Totals:
+                self._hidden = min(self._hidden, Hidden(results.pop().min()))
             return tuple(results), Endings.of(endings)
 
         def swept(theta: np.ndarray, course: np.ndarray, count: int, *more: Any) -> Any:

@@ -58,7 +58,7 @@ class Program:
 
 
 class Totals(Program):
-    """As `programs.totals`."""
+    """As `programs.totals`, and then what is `Hidden` in the loop."""
 
     def __call__(
         self, own: Trajectory, theta: Array, course: Array, bound: Array, weight: Array
@@ -68,7 +68,8 @@ class Totals(Program):
         totals, flow = system.finish(0, z), system.flow
         cost = cost_of(totals)
         x = flow.loop.x(flow.state_of(z.y[: flow.size]))
-        return jnp.where(cost < jnp.inf, weight * cost, jnp.inf), cost, x, totals[1:]
+        weighted = jnp.where(cost < jnp.inf, weight * cost, jnp.inf)
+        return weighted, cost, x, jnp.float64(system.held.hidden), totals[1:]
 
 
 class Gradient(Program):
