@@ -67,7 +67,7 @@ def design():
 
 
 def run(hopper, policy, start=START, duration=40):
-    return rt.simulate(hopper, policy, start=start, duration=duration, until=fallen, samples=4000)
+    return rt.simulate(hopper, policy, start=start, duration=duration, until=fallen, steps=4000)
 
 
 def multiplier(hopper, policy, liftoff):

@@ -60,7 +60,7 @@ def test_a_bouncing_ball_has_the_derivatives_of_its_parabolas(backend):
 
 
 def test_a_simulation_reports_each_bounce():
-    run = rt.simulate(ball(), constant(2, 0.5), start=[1, 0], duration=2.6, samples=26)
+    run = rt.simulate(ball(), constant(2, 0.5), start=[1, 0], duration=2.6, steps=26)
     assert_allclose([event.t for event in run.events], [1, 2, 2.5], rtol=1e-9)
     assert_allclose([run.events[0].before, run.events[0].after], [[0, -2], [0, 1]], atol=1e-9)
     assert_allclose(run.x[[5, 15, 26], 0], [0.75, 0.25, 0.015], rtol=1e-8)

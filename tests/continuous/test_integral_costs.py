@@ -168,7 +168,7 @@ def test_a_simulation_with_memory_a_filter_and_time_agrees_with_scipy():
         PID(2, 1, 0.1, tf=0.2, limits=(-1.5, 1.5), anti_windup=None),
         scenario=rt.Scenario(reference=1),
         duration=5,
-        samples=50,
+        steps=50,
     )
     wanted = solve_ivp(rates, (0, 5), np.zeros(5), "DOP853", run.t, rtol=1e-12, atol=1e-12).y
     assert run.u.shape == (50, 1)

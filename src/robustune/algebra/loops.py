@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from robustune.algebra.lyapunov import Lyapunov
 from robustune.algebra.systems import Response, System
 
 _MOST_SECTIONS = 60
+_OFFSETS = np.geomspace(0.1, 1e3, 20)  # from a resonance, in units of its width
 
 
 class LinearLoop:
@@ -18,70 +20,98 @@ class LinearLoop:
 
     def __init__(self, P: System, K: System, dt: float, delay: float, stable: bool = True) -> None:
         """`stable` is False if the loop is already known not to be, for a reason that P and K hide."""
-        self.dt, self.delay, self.stable = dt, delay, stable
-        self._plant, self.controller = Response(P, self.dt), Response(K, self.dt)
+        self.dt, self.delay, self._P, self._K = dt, delay, P, K
         self.system = L = P.then(K)
-        closed = L.A - L.B @ L.C
-        each_opened = [closed + np.outer(b, c) for b, c in zip(L.B.T, L.C, strict=True)]
-        self.poles = np.linalg.eigvals(
-            [L.A, closed, *each_opened[: len(L.C) * (len(L.C) > 1)]]
-        ).ravel()
-        if self.delay:
+        self.undelayed = self.closed = Lyapunov.of(L.A - L.B @ L.C, bool(dt))
+        if delay:
             self.sections = self._sections()
-            L = System.delay(self.delay, self.sections, len(K.D)).then(L)
-        self.closed = Lyapunov.of(L.A - L.B @ L.C, bool(self.dt))
-        self.stable &= self.closed.stable
+            L = System.delay(delay, self.sections, len(K.D)).then(L)
+            self.closed = Lyapunov.of(L.A - L.B @ L.C, False)
+        self.stable = stable and self.closed.stable
+
+    @cached_property
+    def controller(self) -> Response:
+        return Response(self._K, self.dt)
+
+    @cached_property
+    def _plant(self) -> Response:
+        return Response(self._P, self.dt)
+
+    @cached_property
+    def _factors(self) -> list[Response]:
+        """Of L. A dynamic controller stays apart, so that a pole which both have keeps its digits."""
+        return (
+            [self.controller, self._plant] if len(self._K.A) else [Response(self.system, self.dt)]
+        )
+
+    @cached_property
+    def _complementary(self) -> Response:
+        """L (I + L)⁻¹ with no delay."""
+        return Response(self.system._replace(A=self.undelayed.A), self.dt)
 
     def plant(self, omega: np.ndarray) -> np.ndarray:
-        return self._plant(omega) * np.exp(-1j * omega * self.delay)[:, None, None]
+        return self._delayed(self._plant(omega), omega)
 
     def __call__(self, omega: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return self.controller(omega) @ self.plant(omega)
+        """L = K P."""
+        L, *others = (factor(omega) for factor in self._factors)
+        return self._delayed(np.einsum("fij,fjk->fik", L, *others) if others else L, omega)
+
+    def _delayed(self, response: np.ndarray, omega: np.ndarray) -> np.ndarray:
+        return (
+            response * np.exp(-1j * self.delay * omega)[:, None, None] if self.delay else response
+        )
 
     def opened_at(self, i: int) -> Callable[[np.ndarray], np.ndarray]:
-        """The loop through input i. The others are closed in state space, where nothing cancels."""
-        A, B, C, _ = self.system
-        if len(C) == 1:
+        """The loop through input i, with the others closed.
+
+        With several inputs it comes from the closed loop, whose response is moderate where L's is huge.
+        """
+        if (inputs := len(self.system.C)) == 1:
             return lambda omega: self(omega)[:, 0, 0]
-        others = np.delete(B, i, axis=1) @ np.delete(C, i, axis=0)
-        if not self.delay:
-            response = Response(System(A - others, B[:, [i]], C[[i]], np.zeros((1, 1))), self.dt)
-            return lambda omega: response(omega)[:, 0, 0]
+        response = self._complementary if self.delay else self._complementary.entry(i)
 
-        def at(s: complex) -> complex:
-            lag = np.exp(-s * self.delay)
-            return lag * C[i] @ np.linalg.solve(s * np.eye(len(A)) - A + lag * others, B[:, i])
+        def at(omega: np.ndarray) -> np.ndarray:
+            T = response(omega)
+            if self.delay:
+                late = self._delayed(T, omega)
+                T = np.linalg.solve(np.eye(inputs) - T + late, late[:, :, [i]])[:, [i]]
+            return T[:, 0, 0] / (1 - T[:, 0, 0])
 
-        return lambda omega: np.array([at(1j * w) for w in omega], complex)
+        return at
 
     def frequencies(self) -> np.ndarray:
-        """Logarithmic, dense around lightly damped poles and zeros, and even where delay turns the phase."""
-        roots = np.concatenate(
-            [self.poles, *(_zeros(self.system, i) for i in range(len(self.system.C)))]
-        )
+        """Logarithmic, dense around lightly damped roots, and even where delay turns the phase."""
+        return self._frequencies
+
+    @cached_property
+    def _frequencies(self) -> np.ndarray:
+        return self._grid(self.closed.poles if self.delay else np.zeros(0))
+
+    def _grid(self, more: np.ndarray) -> np.ndarray:
+        """It resolves the poles, a single loop's zeros, and any resonance among these `more` poles."""
+        poles = np.concatenate([self.undelayed.poles, *(factor.poles for factor in self._factors)])
+        roots = np.append(poles, _zeros(self.system)) if len(self.system.C) == 1 else poles
         if self.dt:
             roots = np.log(roots[abs(roots) > 1e-8].astype(complex)) / self.dt
-        sizes = np.append(abs(roots), [1 / span for span in (self.delay, self.dt) if span] or [])
+        sizes = np.append(abs(roots), [1 / span for span in (self.delay, self.dt) if span])
         sizes = sizes[sizes > 1e-13 * sizes.max()] if sizes.any() else np.ones(1)
         low, high = 1e-4 * sizes.min(), math.pi / self.dt if self.dt else 1e4 * sizes.max()
-        parts = [np.geomspace(low, high, int(50 * math.log10(high / low)))]
-        offsets = np.geomspace(0.1, 1e3, 20)
-        for root in roots[roots.imag > 3 * abs(roots.real)]:
-            width = max(abs(root.real), 1e-7 * root.imag) * offsets
-            parts += [root.imag + sign * width[width < 0.3 * root.imag] for sign in (1, -1)]
+        count = int(50 * math.log10(high / low))
+        parts = [low * (high / low) ** (np.arange(count) / count), _around(np.append(roots, more))]
         if self.dt:
-            parts.append(np.linspace(0, high, 8 * len(self.system.A) + 50))
+            parts.append(np.arange(0, high, high / (8 * len(self.system.A) + 49)))
         elif self.delay:
-            reach = min(max(2 * abs(self.poles).max() * self.delay, 20), 2000)
+            reach = min(max(2 * abs(poles).max() * self.delay, 20), 2000)
             parts.append(np.arange(0, reach, 0.2) / self.delay)
         omega = np.unique(np.concatenate(parts))
-        return omega[(omega >= low) & (omega <= high)]
+        return np.append(omega[(omega >= low) & (omega < high * (1 - 1e-9))], high)
 
     def _sections(self) -> int:
         """Enough Padé sections to be true wherever the gain is large enough to matter to stability."""
-        omega = self.frequencies()
-        loud = omega[np.linalg.norm(self(omega), axis=(1, 2)) > 0.9]
+        omega = self._grid(np.zeros(0))
+        with np.errstate(all="ignore"):
+            loud = omega[np.linalg.norm(self(omega), axis=(1, 2)) > 0.9]
         sections = math.ceil(loud.max(initial=0) * self.delay / 2) + 1
         if sections > _MOST_SECTIONS:
             raise ValueError(
@@ -91,11 +121,23 @@ class LinearLoop:
         return sections
 
 
-def _zeros(system: System, i: int) -> np.ndarray:
-    from scipy.linalg import eigvals
+def _around(roots: np.ndarray) -> np.ndarray:
+    """Frequencies on both sides of each resonance, rounded so that neighbours share them."""
+    roots = roots[roots.imag > 3 * abs(roots.real), None]
+    if not len(roots):
+        return np.zeros(0)
+    offsets = np.maximum(abs(roots.real), 1e-7 * roots.imag) * _OFFSETS
+    steps = math.e * 2 ** np.floor(np.log2(offsets / 8))  # no round number, on which a pole may lie
+    sides = np.round(np.array([roots.imag - offsets, roots.imag + offsets]) / steps) * steps
+    return sides[:, offsets < 0.3 * roots.imag].ravel()
+
+
+def _zeros(system: System) -> np.ndarray:
+    from scipy.linalg import lapack  # slow to import
 
     n = len(system.A)
-    pencil = np.block([[system.A, system.B[:, [i]]], [system.C[[i]], np.zeros((1, 1))]])
-    top, bottom = eigvals(pencil, np.diag([*np.ones(n), 0]), homogeneous_eigvals=True)
-    finite = abs(top) < 1e4 * (abs(system.A).max() + 1) * abs(bottom)
-    return top[finite] / bottom[finite]
+    pencil, mass = np.zeros((n + 1, n + 1)), np.eye(n + 1)
+    pencil[:n, :n], pencil[:n, n:], pencil[n:, :n], mass[n, n] = *system[:3], 0
+    real, imaginary, bottom, *_ = lapack.dggev(pencil, mass, compute_vl=0, compute_vr=0)
+    finite = np.hypot(real, imaginary) < 1e4 * (abs(system.A).max() + 1) * abs(bottom)
+    return (real + 1j * imaginary)[finite] / bottom[finite]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from robustune.algebra.loops import LinearLoop
 
 Curve = Callable[[np.ndarray], np.ndarray]
+
+_EVEN = np.linspace(0, 1, 33)[:, None]
+_CLOSE = np.geomspace(1e-5, 1, 9)
+_AROUND = np.append(-_CLOSE[::-1], _CLOSE)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +43,14 @@ class Margins:
 
 
 def margins_of(loop: LinearLoop) -> Margins:
-    omega = loop.frequencies()
     with np.errstate(all="ignore"):
-        each = tuple(_of_one(loop, loop.opened_at(i), omega) for i in range(len(loop.system.C)))
-    phases = [one.phase_deg for one in each]
+        each = tuple(_of_one(loop, loop.opened_at(i)) for i in range(len(loop.system.C)))
+    if len(each) == 1:
+        return replace(each[0], loops=each)
     return Margins(
         stable=loop.stable,
         gain_db=(max(one.gain_db[0] for one in each), min(one.gain_db[1] for one in each)),
-        phase_deg=min(phases),
+        phase_deg=min(one.phase_deg for one in each),
         delay=min(one.delay for one in each),
         disk=min(one.disk for one in each),
         gain_crossovers=np.unique(np.concatenate([one.gain_crossovers for one in each])),
@@ -55,30 +59,50 @@ def margins_of(loop: LinearLoop) -> Margins:
     )
 
 
-def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
-    gain_crossovers = _roots(lambda w: np.log(abs(L(w))), omega)
-    lags = np.angle(-L(gain_crossovers))
+def _of_one(loop: LinearLoop, L: Curve) -> Margins:
+    """With H = 1 / (1 + L) - ½: |L| = 1 where Re H = 0, L is real where Im H = 0, and the disk is 1 / |H|.
 
-    real = _roots(lambda w: np.sin(np.angle(L(w))), omega)
-    values = L(real)
-    kept = (abs(values.imag) < -1e-6 * values.real) & (abs(values) > 1e-9) & (abs(values) < 1e9)
-    real, values = real[kept], values[kept]  # not the jumps through zero or infinity
-    first, second, last = L(np.array([omega[0], 2 * omega[0], omega[-1]]))
-    if -1e9 < first.real < -1e-9 and abs(second / first - 1) < 1e-2:
-        real, values = np.append(0, real), np.append(first.real, values)
-    if loop.dt and -1e9 < last.real < -1e-9:
-        real, values = np.append(real, omega[-1]), np.append(values, last.real)
-    changes = -20 * np.log10(abs(values))
+    Unlike L, these three curves turn sharply only near the closed loop's poles.
+    """
 
-    phase = float(np.degrees(abs(lags).min(initial=math.inf)))
+    def curves(omega: np.ndarray) -> np.ndarray:
+        S = np.reciprocal(1 + L(omega))
+        S[np.isnan(S)] = 0  # on a pole of L
+        H = S - 0.5
+        values = np.array([H.real, H.imag, abs(H)])
+        values[:2][abs(values[:2]) < 1e-12 * abs(S * (1 - S))] = 0  # mere rounding
+        return values
+
+    omega = grid = loop.frequencies()
+    values = curves(omega)
+    # Only a turn that could reach zero may hide two crossings, and only the top peak sets the disk.
+    which, turns, signs, reach = _turns(values)
+    levels = np.array([0, 0, values[2].max()])[which]
+    gaps = signs * (levels - values[which, turns])
+    near = (gaps >= 0) & (gaps < 2 * reach)
+    if near.any():
+        tops, heights = _summits(curves, omega, which[near], turns[near], signs[near])
+        order = np.argsort(omega := np.append(omega, tops))
+        omega, values = omega[order], np.hstack([values, heights])[:, order]
+
+    which, roots = _roots(curves, omega, values[:2])
+    # L is real at zero and, if sampled, at the last frequency.
+    roots, which = (
+        np.concatenate([[0], roots, grid[-1:]]),
+        np.array([1, *which, 1 if loop.dt else 2]),
+    )
+    there = L(np.maximum(roots, 1e-10 * grid[0]))
+    gain_crossovers, lags = roots[which == 0], np.angle(-there[which == 0])
+    changes = -20 * np.log10(abs(there))
+    # Not where L passes through zero or infinity.
+    kept = (which == 1) & (abs(there.imag) < -1e-4 * there.real) & (abs(changes) < 180)
+    real, changes = roots[kept], changes[kept]
+
+    phase = math.degrees(abs(lags).min(initial=math.inf))
     if not loop.stable:
         return Margins(
             False, (0.0, 0.0), -phase if len(lags) else 0.0, 0.0, 0.0, gain_crossovers, real
         )
-
-    def imbalance(w: np.ndarray) -> np.ndarray:
-        return abs(1 / (1 + L(w)) - 0.5)
-
     return Margins(
         stable=True,
         gain_db=(
@@ -87,7 +111,7 @@ def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
         ),
         phase_deg=phase,
         delay=float((lags % (2 * np.pi) / gain_crossovers).min(initial=math.inf)),
-        disk=float(1 / np.nanmax(imbalance(with_extremes(imbalance, omega)))),
+        disk=float(1 / values[2].max()),
         gain_crossovers=gain_crossovers,
         phase_crossovers=real,
     )
@@ -95,30 +119,48 @@ def _of_one(loop: LinearLoop, L: Curve, omega: np.ndarray) -> Margins:
 
 def with_extremes(curve: Curve, omega: np.ndarray) -> np.ndarray:
     """The grid, and the top of each peak and the bottom of each dip on it."""
-    slopes = np.diff(curve(omega))
-    turns = np.flatnonzero(
-        (slopes[:-1] * slopes[1:] < 0) & (abs(slopes[:-1]) + abs(slopes[1:]) > 1e-12)
-    )
-    low, high, sign = omega[turns], omega[turns + 2], np.sign(slopes[turns])
-    for _ in range(5 if len(turns) else 0):
-        grid = np.linspace(low, high, 33)
-        best = np.clip(
-            np.nan_to_num(sign * curve(grid.ravel()).reshape(grid.shape)).argmax(axis=0), 1, 31
-        )
-        low, high = (grid[best + side, np.arange(len(turns))] for side in (-1, 1))
-    return np.union1d(omega, (low + high) / 2)
+    which, turns, signs, reach = _turns(curve(omega)[None])
+    if not (real := reach > 1e-12).any():
+        return omega
+    tops, _ = _summits(lambda w: curve(w)[None], omega, which[real], turns[real], signs[real])
+    return np.union1d(omega, tops)
 
 
-def _roots(curve: Curve, omega: np.ndarray) -> np.ndarray:
-    """Every change of sign, even a pair that lies between two points of the grid."""
-    omega = with_extremes(curve, omega)
-    values = curve(omega)
-    omega, above = omega[abs(values) > 1e-12], values[abs(values) > 1e-12] > 0  # not mere rounding
-    changes = np.flatnonzero(above[:-1] != above[1:])
-    low, high = omega[changes], omega[changes + 1]
-    for _ in range(8 if len(changes) else 0):
-        grid = np.linspace(low, high, 65)
-        crossed = (curve(grid.ravel()).reshape(grid.shape) > 0) != above[changes]
-        first = np.clip(crossed.argmax(axis=0), 1, 64)
-        low, high = (grid[first + side, np.arange(len(changes))] for side in (-1, 0))
-    return (low + high) / 2
+def _turns(values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each one's curve and place; 1 for a peak and -1 for a dip; and how far its two neighbours lie off."""
+    slopes = values[:, 1:] - values[:, :-1]
+    which, before = np.nonzero(slopes[:, :-1] * slopes[:, 1:] < 0)
+    rise = slopes[which, before]
+    return which, before + 1, np.sign(rise), abs(rise - slopes[which, before + 1])
+
+
+def _summits(
+    curves: Curve, omega: np.ndarray, which: np.ndarray, turns: np.ndarray, signs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each turn is, to 1/4,000 of the grid's step, and all the curves' values there."""
+    low, high, each = omega[turns - 1], omega[turns + 1], np.arange(len(turns))
+    for _ in range(3):
+        grid = low + _EVEN * (high - low)
+        values = curves(grid.ravel()).reshape(-1, *grid.shape)
+        best = np.fmax(signs[:, None] * values[which, 1:-1, each], -np.inf).argmax(axis=1) + 1
+        low, high = grid[best - 1, each], grid[best + 1, each]
+    return grid[best, each], values[:, best, each]
+
+
+def _roots(curves: Curve, omega: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The curve and frequency of each change of sign. Each round looks closely around the secant's root."""
+    which, places = values.nonzero()
+    omega, values = omega[places], values[which, places]
+    [changes] = np.nonzero((which[:-1] == which[1:]) & ((values[:-1] > 0) != (values[1:] > 0)))
+    which, each, sides = which[changes], np.arange(len(changes)), np.array([[0], [1]])
+    (low, high), (before, after) = omega[changes + sides], values[changes + sides]
+    above, narrow = before > 0, np.maximum(1e-5 * (high - low), 1e-14 * high)
+    for _ in range(40):
+        roots = low + (high - low) * np.fmax(np.fmin(before / (before - after), 1), 0)
+        if (high - low <= narrow).all():
+            break
+        grid = np.minimum(np.maximum(roots + _AROUND * (high - low), low), high)
+        values = curves(grid.ravel()).reshape(-1, *grid.shape)[which, :, each].T
+        ends = ((values[1:] > 0) != above).argmax(axis=0) + sides
+        (low, high), (before, after) = grid[ends, each], values[ends, each]
+    return which, roots

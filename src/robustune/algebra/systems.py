@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+_INDEPENDENT = 1e-2  # the least singular value of unit eigenvectors that serve as a basis
+_ROWS = 16
 
 
 class System(NamedTuple):
@@ -97,33 +101,58 @@ class System(NamedTuple):
 
     def then(self, other: System) -> System:
         """This one's output drives the other."""
-        A = np.block([[self.A, np.zeros((len(self.A), len(other.A)))], [other.B @ self.C, other.A]])
+        n, A = len(self.A), np.zeros([len(self.A) + len(other.A)] * 2)
+        A[:n, :n], A[n:, :n], A[n:, n:] = self.A, other.B @ self.C, other.A
         B, C = np.vstack([self.B, other.B @ self.D]), np.hstack([other.D @ self.C, other.C])
         return System(A, B, C, other.D @ self.D)
 
 
 class Response:
-    """C (sI - A)⁻¹ B + D at s = jω, or at exp(jω dt), with shape (frequencies, outputs, inputs)."""
+    """C (sI - A)⁻¹ B + D at s = jω, or at exp(jω dt), with shape (frequencies, outputs, inputs).
+
+    A is made diagonal or, where that would lose digits, triangular.
+    """
 
     def __init__(self, system: System, dt: float) -> None:
-        from scipy.linalg import matrix_balance, schur
+        from scipy.linalg import lapack, schur  # slow to import
 
-        self.dt, self.D = dt, system.D
-        self.T, self.B, self.C = system[:3]
-        if len(system.A):  # measured from z = 1, a fast-sampled system's poles keep their digits
-            balanced, scaling = matrix_balance(system.A - np.eye(len(system.A)) * bool(dt))
-            self.T, U = schur(balanced, output="complex")
-            self.B, self.C = U.conj().T @ np.linalg.solve(scaling, system.B), system.C @ scaling @ U
+        self.dt, self._diagonal = dt, np.zeros(0)
+        self._above: np.ndarray | None = None
+        A, self.B, self.C, self.D = system
+        if len(A):  # measured from z = 1, a fast-sampled system's poles keep their digits
+            A, _, _, scales, _ = lapack.dgebal(A - np.eye(len(A)) * bool(dt), scale=1)
+            self._diagonal, basis = np.linalg.eig(A)
+            if np.linalg.svdvals(basis)[-1] < _INDEPENDENT:
+                self._above, basis = schur(A, output="complex", check_finite=False)
+                self._diagonal = self._above.diagonal()
+            self.B, self.C = np.linalg.solve(basis, (self.B.T / scales).T), self.C * scales @ basis
+
+    @property
+    def poles(self) -> np.ndarray:
+        return self._diagonal + bool(self.dt)
+
+    def entry(self, i: int) -> Response:
+        """From input i to output i."""
+        one = copy.copy(self)
+        one.B, one.C, one.D = self.B[:, [i]], self.C[[i]], self.D[[i]][:, [i]]
+        return one
 
     def __call__(self, omega: np.ndarray) -> np.ndarray:
-        s = np.expm1(1j * omega * self.dt) if self.dt else 1j * omega
-        X = np.zeros((len(self.T), len(s), self.B.shape[1]), complex)
-        flat = X.reshape(len(X), X.shape[1] * X.shape[2])
+        s = np.expm1(1j * self.dt * omega) if self.dt else 1j * omega
+        n, (outputs, inputs) = len(self.B), self.D.shape
         with np.errstate(all="ignore"):
-            for i in reversed(range(len(X))):
-                known = (self.T[i, i + 1 :] @ flat[i + 1 :]).reshape(X.shape[1:])
-                X[i] = (self.B[i] + known) / (s - self.T[i, i])[:, None]
-            return self.C @ X.transpose(1, 0, 2) + self.D
+            gains = np.reciprocal(s - self._diagonal[:, None])
+            if self._above is None:
+                residues = (self.C.T[:, :, None] * self.B[:, None]).reshape(n, outputs * inputs)
+                return (gains.T @ residues).reshape(len(s), outputs, inputs) + self.D
+            X, gains = self.B.repeat(len(s), axis=1), np.tile(gains, inputs)
+            for end in range(n, 0, -_ROWS):  # so that most of the work is in matrix products
+                first = max(end - _ROWS, 0)
+                if end < n:
+                    X[first:end] += self._above[first:end, end:] @ X[end:]
+                for i in reversed(range(first, end)):
+                    X[i] = (X[i] + self._above[i, i + 1 : end] @ X[i + 1 : end]) * gains[i]
+            return (self.C @ X).reshape(outputs, inputs, len(s)).transpose(2, 0, 1) + self.D
 
 
 def _reachable(A: np.ndarray, B: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from robustune.algebra.loops import LinearLoop
 from robustune.algebra.margins import Margins, margins_of
 from robustune.algebra.systems import System
-from robustune.analysis.stability import resting_loop
+from robustune.analysis.affine import Affine
+from robustune.analysis.posing import PolicyLike, wired
+from robustune.analysis.stability import resting
 from robustune.describing import inputs
 from robustune.plants import Plant
-from robustune.policies import Policy
 from robustune.problem.local import local_at
-from robustune.problem.scenario import Scenario
-from robustune.problem.wiring import Wiring
+from robustune.problem.scenario import Scenario, nominal_state
 from robustune.requirements.frequency import Verified
 
 
@@ -41,43 +41,59 @@ class FrequencyResponse:
 
 def frequency_response(
     plant: Plant,
-    policy: Policy,
+    policy: PolicyLike,
     omega: ArrayLike | None = None,
     *,
     at: ArrayLike | None = None,
     scenario: Scenario | None = None,
+    backend: str = "auto",
 ) -> FrequencyResponse:
-    """At these frequencies in rad/s, or on a grid that resolves every pole."""
-    loop = linear_loop(plant, policy, at, scenario)
+    """At these frequencies in rad/s, or on a grid that resolves every pole. The options are `stability`'s."""
+    loop = _linear_loop(plant, policy, at, scenario, backend)
     frequencies = loop.frequencies() if omega is None else inputs.array(omega, "omega").reshape(-1)
+    if not len(frequencies):
+        raise ValueError("omega is empty. Give frequencies in rad/s, or leave it out.")
     P, K = loop.plant(frequencies), loop.controller(frequencies)
     if not (np.isfinite(P).all() and np.isfinite(K).all()):
         raise ValueError(
             "omega holds a frequency at which the loop has a pole, as 0 is for an integrator."
         )
     L = K @ P
-    S, S_y = np.linalg.inv(np.eye(L.shape[1]) + L), np.linalg.inv(np.eye(P.shape[1]) + P @ K)
-    return FrequencyResponse(frequencies, P, K, L, S, L @ S, S_y, K @ S_y, S_y @ P)
+    S = _sensitivity(L)
+    KS = S @ K
+    S_y = np.eye(P.shape[1]) - P @ KS if P.shape[1] > L.shape[1] else _sensitivity(P @ K)
+    return FrequencyResponse(frequencies, P, K, L, S, L @ S, S_y, KS, P @ S)
+
+
+def _sensitivity(L: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(np.eye(L.shape[1]) + L) if L.shape[1] > 1 else 1 / (1 + L)
 
 
 def margins(
-    plant: Plant, policy: Policy, *, at: ArrayLike | None = None, scenario: Scenario | None = None
+    plant: Plant,
+    policy: PolicyLike,
+    *,
+    at: ArrayLike | None = None,
+    scenario: Scenario | None = None,
+    backend: str = "auto",
 ) -> Margins:
-    """At each input of the plant in turn. A nonlinear loop is linearised where `stability` does."""
-    return margins_of(linear_loop(plant, policy, at, scenario))
+    """Gain, phase, delay and disk margins, at each input of the plant in turn.
+
+    A nonlinear loop is linearised where `stability` does, with the same options.
+    """
+    return margins_of(_linear_loop(plant, policy, at, scenario, backend))
 
 
-def linear_loop(
-    plant: Plant, policy: Policy, at: ArrayLike | None, scenario: Scenario | None
+def _linear_loop(
+    plant: Plant, policy: PolicyLike, at: ArrayLike | None, scenario: Scenario | None, backend: str
 ) -> LinearLoop:
     plant, delay = plant.split_delay() if isinstance(plant, Plant) else (plant, 0.0)
-    wiring = Wiring({"plant": plant}, policy, None, "auto")
-    params, (dt, ny, nu) = wiring.parameters.policy.params, wiring.ports
-    if plant.is_linear and wiring.law.gain is not None:
-        wiring.held(scenario)
-        m, K = plant.model.matrices(), System.controller(-wiring.law.gain(params), ny)
-        return LinearLoop(System(m.A, m.B, m.C, np.zeros((ny, nu))), K, dt, delay)
-    wiring, held, rest = resting_loop(plant, policy, at, scenario, "auto")
+    near = None if at is None else nominal_state(at, "at")
+    wiring = wired(plant, policy, near, backend)
+    if affine := Affine.of(wiring, backend):
+        wiring.held(scenario)  # which checks it
+        return LinearLoop(affine.plant, affine.controller, plant.dt, delay)
+    held, rest = resting(wiring, near, scenario)
     local = local_at(wiring.batches[0], wiring.parameters.theta, held, rest.z)
     P, K = (System(*(M[0] for M in system)) for system in local[:2])
     if not all(np.isfinite(M).all() for M in (*P, *K)):
@@ -89,6 +105,5 @@ def linear_loop(
             f"The loop is open at its equilibrium {rest.x[0]}: an input rests on its limit, or its gains "
             "are zero. Choose an `at` or a `scenario` that the input can hold."
         )
-    return LinearLoop(
-        P, K.without(wiring.law.idle_at(params)), dt, delay, bool(rest.stable[0] or delay)
-    )
+    K = K.without(wiring.law.idle_at(wiring.parameters.policy.params))
+    return LinearLoop(P, K, plant.dt, delay, bool(rest.stable[0] or delay))

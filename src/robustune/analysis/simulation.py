@@ -13,10 +13,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
+from robustune.analysis.affine import Affine
+from robustune.analysis.posing import PolicyLike, one_run, wired
 from robustune.compiler import require_memory
 from robustune.describing import inputs
 from robustune.plants import Plant
-from robustune.policies import Policy
 from robustune.policies.policy import Ports
 from robustune.problem.batch import Trajectory
 from robustune.problem.continuous import posing
@@ -25,8 +26,12 @@ from robustune.problem.draws import Draw
 from robustune.problem.noise import Noise
 from robustune.problem.open_loop import Idle
 from robustune.problem.recording import Recorder
-from robustune.problem.scenario import Cases, Scenario, starts_of
+from robustune.problem.scenario import Cases, Scenario
 from robustune.problem.wiring import Wiring, require_sampled
+
+_MOST_WORK = (
+    6e7  # in multiply-adds, past which compiling a linear loop pays. A step costs 2,000 more
+)
 
 
 @runtime_checkable
@@ -71,7 +76,7 @@ class Simulation:
 
 def simulate(
     plant: Plant,
-    policy: Policy | Controller,
+    policy: PolicyLike | Controller,
     *,
     start: ArrayLike | None = None,
     scenario: Scenario | None = None,
@@ -79,7 +84,7 @@ def simulate(
     noise: Noise | None = None,
     backend: str = "auto",
     until: Callable[[Any], Any] | None = None,
-    samples: int | None = None,
+    steps: int | None = None,
     accuracy: float | None = None,
     stiff: bool | None = None,
 ) -> Simulation:
@@ -87,8 +92,8 @@ def simulate(
 
     An `MPC` runs as a fresh copy, which knows only what it measures. `noise` is drawn once, from its seed.
 
-    A continuous run is reported at the ends of `samples` equal spans, 1,000 by default. It takes
-    `accuracy`, `stiff` and a guard `until` as a Problem does.
+    A continuous run is reported in so many equal `steps`, 1,000 by default, which do not affect its
+    accuracy. It takes `accuracy`, `stiff` and a guard `until` as a Problem does.
     """
     if isinstance(policy, Controller):
         require_sampled({"plant": plant})
@@ -96,25 +101,26 @@ def simulate(
         raise TypeError(
             f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
         )
-    if (start is None) == (scenario is None) and not (noise and start is None):
-        raise TypeError("simulate needs either start=x0 or scenario=Scenario(...), and not both.")
-    scenarios = {"scenario": Scenario(start=start) if scenario is None else scenario}
-    x0 = starts_of(scenarios)
+    if noise and start is None and scenario is None:
+        scenario = Scenario()
+    scenarios, x0 = one_run(start, scenario)
     law = Idle(()) if isinstance(policy, Controller) else policy
-    wiring = Wiring(
-        {"plant": plant}, law, None if x0 is None else x0.size, backend, noise=noise, events=True
-    )
+    wiring = wired(plant, law, x0, backend, noise=noise, events=True)
     options = {"until": until, "accuracy": accuracy, "stiff": stiff}
+    if plant.dt:
+        posing.refuse_unused(**options, steps=steps)
+        steps = inputs.steps(duration, plant.dt)
+    else:
+        duration = inputs.number(duration, "duration", positive=True)
+        steps = inputs.count(1000 if steps is None else steps, "steps", 1)
+    cases, span = wiring.cases(scenarios, x0, steps), plant.dt or duration / steps
+    is_plain = not noise and all(x is None for x in options.values())
+    is_short = steps * (2000 + wiring.batches[0].state_count ** 2) < _MOST_WORK
+    if is_plain and is_short and (affine := Affine.of(wiring, backend)):
+        t = np.arange(steps + 1) * span if plant.dt else np.linspace(0, duration, steps + 1)
+        return _simulation(t, *affine.run(cases, steps, span))
     if not plant.dt:
-        duration, cases = (
-            inputs.number(duration, "duration", positive=True),
-            wiring.cases(scenarios, x0, None),
-        )
-        wiring = posing.integrated(wiring, cases, duration, noise, **options)
-        return _integrated(wiring, inputs.count(1000 if samples is None else samples, "samples", 1))
-    posing.refuse_unused(**options, samples=samples)
-    steps = inputs.steps(duration, plant.dt)
-    cases = wiring.cases(scenarios, x0, steps)
+        return _integrated(posing.integrated(wiring, cases, duration, noise, **options), steps)
     if noise:
         wiring.require_startable(noise.start is not None, "noise.start")
         cases = cases._replace(draw=Draw.of(1, 1, noise.seed, "samples", noise.persists))
@@ -125,18 +131,24 @@ def simulate(
     remembered = ["memory"] * bool(np.size(wiring.law.memory))
     recorder = Recorder(wiring.watching("x", "y", "u", "r", *remembered), cases)
     record = recorder.samples(wiring.parameters.theta, steps)[0, 0]
-    x, y, u, r, *memory = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
-    t, measured = np.arange(steps + 1) * plant.dt, None if errors is None else y + errors
-    return Simulation(t, x, y, u[:-1], r, (), measured, memory[0] if memory else None)
+    x, y, *others = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
+    measured = None if errors is None else y + errors
+    return _simulation(np.arange(steps + 1) * span, x, y, *others, measured=measured)
 
 
-def _integrated(wiring: Wiring, samples: int) -> Simulation:
+def _simulation(
+    t: np.ndarray, x: Any, y: Any, u: Any, r: Any, memory: Any = (), **others: Any
+) -> Simulation:
+    """From signals that all have a row for each time."""
+    return Simulation(t, x, y, u[:-1], r, memory=memory if np.size(memory) else None, **others)
+
+
+def _integrated(wiring: Wiring, steps: int) -> Simulation:
     assert wiring.integrator
-    t, seen, events = traced(wiring.integrator, samples)
+    t, seen, events = traced(wiring.integrator, steps)
     nx, (_, ny, nu) = wiring.models[0].core.nominal_size, wiring.ports
-    x, y, u, r, memory = np.split(seen, np.cumsum([nx, ny, nu, ny]), axis=1)
-    happened = tuple(Occurrence(*rest, before[:nx], after[:nx]) for *rest, before, after in events)  # type: ignore[call-arg, arg-type]
-    return Simulation(t, x, y, u[:-1], r, memory=memory if memory.size else None, events=happened)
+    happened = tuple(Occurrence(when, i, old[:nx], new[:nx]) for when, i, old, new in events)
+    return _simulation(t, *np.split(seen, np.cumsum([nx, ny, nu, ny]), axis=1), events=happened)
 
 
 def _errors(wiring: Wiring, cases: Cases, steps: int) -> np.ndarray:
@@ -174,15 +186,8 @@ def _stepped(
                 y[k] + (0 if errors is None else errors[k]), r[k] if cases.r is not None else None
             )
             decisions.append(controller.last)
-    return Simulation(
-        np.arange(steps + 1) * dt,
-        x,
-        y,
-        u[:-1],
-        r,
-        tuple(decisions),
-        None if errors is None else y + errors,
-    )
+    t, measured = np.arange(steps + 1) * dt, None if errors is None else y + errors
+    return _simulation(t, x, y, u, r, decisions=tuple(decisions), measured=measured)
 
 
 def _advanced(own: Trajectory, k: Array, before: Array, u: Array, _: None) -> tuple[Array, Array]:

@@ -1,14 +1,17 @@
-"""The figures of a linear plant's step response."""
+"""The figures of a linear plant's step response, open loop or closed."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from robustune.algebra.lyapunov import Lyapunov
+from robustune.analysis.affine import Affine
+from robustune.analysis.posing import PolicyLike, wired
 from robustune.describing import inputs
 from robustune.plants import Plant
 
@@ -26,26 +29,34 @@ class StepMetrics:
     settling_time: float  #: from which it stays within the band
 
 
-def step_metrics(plant: Plant, *, band: float = 0.02) -> StepMetrics:
-    """For a unit step into a linear plant with one input and one output."""
-    if not isinstance(plant, Plant) or not plant.is_linear:
+def step_metrics(
+    plant: Plant, policy: PolicyLike | None = None, *, output: int | None = None, band: float = 0.02
+) -> StepMetrics:
+    """For a unit step in the reference of a linear loop or, with no policy, in a linear plant's only input.
+
+    If there are several outputs, `output` is the number of the one to watch, and whose reference steps.
+    The response has settled once it stays within the share `band` of its final value.
+    """
+    if not isinstance(plant, Plant):
+        raise TypeError(
+            f"plant is a {type(plant).__name__}, but it must be a Plant. See Plant.from_system."
+        )
+    if not plant.is_linear:
         raise ValueError(
             "step_metrics needs a linear plant. Use linear.linearize(plant, at=...) first."
         )
-    band, (plant, delay) = inputs.number(band, "band", positive=True), plant.split_delay()
-    A, B, C, *_ = plant.model.matrices()
-    if B.shape[1] != 1 or len(C) != 1:
-        raise ValueError(
-            f"The plant has {B.shape[1]} inputs and {len(C)} outputs, but it needs one of each."
-        )
+    if (band := inputs.number(band, "band", positive=True)) >= 1:
+        raise ValueError(f"band is {band:g}, but it is a share of the final value: 0.02 for 2%.")
+    plant, delay = plant.split_delay() if policy is None else (plant, 0.0)
+    A, b, c = _path(plant, policy, output)
     loop = Lyapunov.of(A, bool(plant.dt))
     if not loop.stable:
         return StepMetrics(math.nan, math.nan, math.nan, math.inf, math.inf)
-    rest = np.linalg.solve(np.eye(len(A)) * bool(plant.dt) - A, B[:, 0])
-    final = float(C[0] @ rest)
-    if abs(final) <= 1e-12 * abs(C[0]) @ abs(rest):
+    rest = np.linalg.solve(np.eye(len(A)) * bool(plant.dt) - A, b)
+    final = float(c @ rest)
+    if abs(final) <= 1e-12 * abs(c) @ abs(rest):
         raise ValueError("The response returns to zero, so shares of its final value mean nothing.")
-    t, error, error_at = _response(A, C[0] / final, -rest, loop, plant.dt)
+    t, error, error_at = _response(A, c / final, -rest, loop, plant.dt)
 
     def extreme(sign: int) -> float:
         i = (sign * error).argmax()
@@ -70,6 +81,27 @@ def step_metrics(plant: Plant, *, band: float = 0.02) -> StepMetrics:
     )
     overshoot, undershoot = float(100 * max(extreme(1), 0)), float(100 * max(extreme(-1) - 1, 0))
     return StepMetrics(final, overshoot, undershoot, reaches(0.9) - reaches(0.1), settled + delay)
+
+
+def _path(plant: Plant, policy: Any, output: int | None) -> tuple[np.ndarray, ...]:
+    """A, b and c, from what steps to what is watched."""
+    A, B, C, *_ = plant.model.matrices()
+    i = inputs.count(0 if output is None else output, "output", 0)
+    if i >= len(C) or (output is None and len(C) > 1):
+        raise ValueError(
+            f"The plant has {inputs.counted(len(C), 'output')}. Choose one with output=, counting from 0."
+        )
+    if policy is None:
+        if B.shape[1] > 1:
+            raise ValueError(f"The plant has {B.shape[1]} inputs, but with no policy it needs one.")
+        return A, B[:, 0], C[i]
+    if not (affine := Affine.of(wired(plant, policy, None, "auto"))):
+        raise ValueError(
+            "step_metrics needs a small linear loop, with no limits and no dependence on time. For any "
+            "other, use validate with requirements such as Overshoot and SettlingTime."
+        )
+    (advance, y, _), [used] = affine.maps(followed=True), affine.used.nonzero()
+    return advance[used][:, used], advance[used, affine.size + i], y[i, used]
 
 
 def _response(

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robustune.analysis.stability import resting_loop
+from robustune.analysis.posing import wired
+from robustune.analysis.stability import resting
 from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem import Scenario, arguments
 from robustune.problem.scenario import nominal_state
-from robustune.problem.wiring import Wiring, require_sampled
+from robustune.problem.wiring import require_sampled
 from robustune.robustness import goals
 from robustune.robustness.box import sobol
 from robustune.robustness.cover import covered, survey
@@ -200,12 +201,13 @@ def _to_goal(
     errors_of: Any,
     backend: str,
 ) -> Game:
-    if not Wiring({"plant": plant}, policy, None, backend).time_invariant:
+    near = None if at is None else nominal_state(at, "at")
+    if not (wiring := wired(plant, policy, near, backend)).time_invariant:
         raise ValueError(
             "The plant or the policy depends on time, so there is no goal to rest at. Give the "
             "`start`, `duration` and `target` of a trajectory."
         )
-    wiring, held, rest = resting_loop(plant, policy, at, scenario, backend)
+    held, rest = resting(wiring, near, scenario)
     flow, errors = Flow(wiring, held), errors_of(plant, wiring.models[0].core)
     nominal = flow.path(0, rest.z[0])
     steps = None if duration is None else inputs.steps(duration, plant.dt)

@@ -11,7 +11,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from robustune import sweeps
-from robustune.analysis.validation import posed
+from robustune.analysis.posing import posed
 from robustune.describing import inputs
 from robustune.describing.leaves import pytree, static
 from robustune.plants import Plant

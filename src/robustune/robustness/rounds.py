@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robustune.analysis.validation import posed
+from robustune.analysis.posing import posed
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.plants.families import Source

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from robustune.analysis.validation import posed, validate
+from robustune.analysis.posing import PolicyLike, has_own_costs, posed
+from robustune.analysis.validation import validate
 from robustune.plants import Plant
 from robustune.plants.families import Source
 from robustune.problem import Problem
@@ -38,7 +39,7 @@ def worst_plant(
     source: Source,
     /,
     *,
-    policy: Any = None,
+    policy: PolicyLike | None = None,
     samples: int = 32,
     seed: int = 0,
     log: str | Iterable[str] = (),
@@ -49,7 +50,7 @@ def worst_plant(
     `source`, `log` and the ranges are as in `families.samples`. The policy is the problem's own unless
     one is given. Climbs begin from the best of the corners and of `samples` points between them.
     """
-    trial, box = Trial(posed(problem, policy, None)), Box(source, ranges, log)
+    trial, box = Trial(posed(problem, policy)), Box(source, ranges, log)
     points, scores, tried = trial.search(box, samples, seed)
     order = trial.by_gravity(scores)
     distinct = np.array(list(dict.fromkeys(map(tuple, points[order]))))
@@ -64,7 +65,7 @@ class Trial:
     """What a problem asks of any plant, as figures: growth, each demand's excess, and the cost."""
 
     def __init__(self, problem: Problem) -> None:
-        if any(isinstance(problem._given[k], list | tuple) for k in ("cost", "terminal")):
+        if has_own_costs(problem):
             raise ValueError(
                 "The problem has a cost for each plant, so a new plant would have none. Give one "
                 "cost for all."

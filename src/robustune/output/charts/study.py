@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from robustune.analysis.validation import posed
+from robustune.analysis.posing import posed
 from robustune.problem.judging.report import Report
 from robustune.requirements.frequency import Verified
 
