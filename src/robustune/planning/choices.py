@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,12 @@ class Choices:
         if not roomy[self.columns].all():
             self.bounds = low[:, self.columns], high[:, self.columns]
         self.first = np.clip(self.table, low, high)[:, self.columns]
+
+    @property
+    def traits(self) -> Hashable:
+        """What a program reads here, apart from the table."""
+        shared = (x.tobytes() for name, x in self.policy._params.items() if name not in self.names)
+        return self.steps, self.columns.tobytes(), self.has_gains, *shared
 
     def _flat(self, params: Any) -> np.ndarray:
         return np.hstack(

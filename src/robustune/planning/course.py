@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,11 +45,17 @@ class Course:
 
     loops: Loops
     loop: ClosedLoop
-    weight: Callable[[Array], Any]  # of step k's cost
-    steer: Callable[[Array, Array, Array], Array] | None
-    watch: Callable[[Any], Array]  # the constrained values, of a `Step` or an `End`
     lines: Lines
     forward_only: bool  # JAX cannot run a `while_loop` backwards
+    weight: Callable[[Array], Any] = lambda k: 1.0  # of step k's cost
+    steer: Callable[[Array, Array, Array], Array] | None = None
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def under(self, **signals: Any) -> Self:
+        """With these fields of its case."""
+        return self.but(loop=replace(self.loop, case=self.loop.case._replace(**signals)))
 
     @functools.cached_property
     def _flat_start(self) -> tuple[Array, Callable[[Array], Any]]:
@@ -92,11 +98,14 @@ class Course:
         """The next state, the weighted cost and the watched values."""
         following = self.advance(k, z, u)
         seen = self.loop.seen(k, self.state(z), (u, ()), self.state(following))
-        return following, self.weight(k) * self.cost(k, z, u, following), self.watch(seen)
+        return following, self.weight(k) * self.cost(k, z, u, following), self._watched(seen, None)
 
     def end(self, k: Array, z: Array) -> tuple[Array, Array]:
         seen = self.loop.seen(k, self.state(z), (None, ()), self.state(z)).end
-        return self.weight(k) * self.end_cost(k, z), self.watch(seen)
+        return self.weight(k) * self.end_cost(k, z), self._watched(None, seen)
+
+    def _watched(self, s: Any, end: Any) -> Array:
+        return self.loop.probed(s, end) if self.loop.member.probes else jnp.zeros(0)
 
     def open_expansion(self, k: Array, z: Array, u: Array, pull: Pull) -> Expansion:
         """In ξ = (z, u)."""
@@ -137,9 +146,10 @@ class Course:
         value, linear = jax.linearize(fn, xi)
         return value, self.loops.each(linear, np.eye(len(xi)))
 
-    def jacobian_T(self, fn: Callable[[Array], Array], xi: Array) -> Array:
-        """With a row for each entry of `xi`. JAX cannot run a `custom_vjp` forwards."""
-        return (jax.jacfwd if self.forward_only else jax.jacrev)(fn)(xi).T
+    @property
+    def jacobian(self) -> Callable[..., Any]:
+        """JAX cannot run a `custom_vjp` forwards."""
+        return jax.jacfwd if self.forward_only else jax.jacrev
 
     def _gradient(self, fn: Callable[[Array], tuple[Array, Any]]) -> Callable[[Array], Any]:
         return (jax.jacfwd if self.forward_only else jax.grad)(fn, has_aux=True)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from robustune.describing.inputs import counted
-from robustune.planning.members import plant_order
 from robustune.planning.receding import Account, Receding
 from robustune.planning.solver import STATUS, Stop
+from robustune.planning.watch import Watch
 from robustune.policies.policy import shown
 
 _FAILED = "the solve failed, so the input is from the last plan that was sound"
@@ -28,14 +26,14 @@ class MPCWarning(RuntimeWarning):
 
 
 class Decision:
-    """Models are in the order given."""
+    """The report on one step of an `MPC`. Models are in the order given."""
 
-    __slots__ = ("_account", "_program", "_ranges", "troubles", "u")
+    __slots__ = ("_account", "_program", "_watch", "troubles", "u")
 
     def __init__(
-        self, program: Receding, ranges: Any, u: np.ndarray, account: Account, measured: bool
+        self, watch: Watch, program: Receding, u: np.ndarray, account: Account, measured: bool
     ) -> None:
-        self._program, self._ranges, self._account = program, ranges, account
+        self._watch, self._program, self._account = watch, program, account
         stop, _, _, lost = account.figures.tolist()
         self.u = u  #: as returned
         #: In words, all that went wrong.
@@ -74,18 +72,18 @@ class Decision:
 
     @property
     def weights(self) -> np.ndarray:
-        return self._account.weights[self._order]
+        return self._account.weights[self._watch.fleet.ranks]
 
     @property
     def inputs(self) -> np.ndarray:
         """The plan, with shape (models, steps, nu)."""
-        return self._account.u.swapaxes(0, 1)[self._order]
+        return self._account.u.swapaxes(0, 1)[self._watch.fleet.ranks]
 
     @property
     def states(self) -> list[np.ndarray]:
         """For each model, its nominal states under the plan. The first row is its estimate."""
         each = jax.tree.leaves([list(x.swapaxes(0, 1)) for x in self._account.x])
-        return [each[i] for i in self._order]
+        return [each[i] for i in self._watch.fleet.ranks]
 
     @property
     def gain(self) -> np.ndarray | None:
@@ -94,17 +92,13 @@ class Decision:
         return K.reshape(horizon.nu, horizon.ny) if K.size else None
 
     @property
-    def _order(self) -> np.ndarray:
-        return plant_order(self._program.wiring).argsort()
-
-    @property
     def _failed(self) -> bool:
         return _FAILED in self.troubles
 
     @property
     def _missed(self) -> str:
-        account, watch = self._account, self._program.watch
-        return watch.missed(self._ranges, account.watched, account.scale) if self._ranges else ""
+        account, ranges = self._account, self._program.ranges
+        return self._watch.missed(ranges, account.watched, account.scale) if ranges else ""
 
     def __repr__(self) -> str:
         return f"Decision(u={shown(self.u)} after {counted(self.iterations, 'iteration')}: {self.status})"

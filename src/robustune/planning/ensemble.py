@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +57,17 @@ class Ensemble:
             return jax.tree.map(lambda x: x[None], one(jax.tree.map(_first, (group.rows, *rows))))
 
         return list(itertools.starmap(over, zip(self.groups, *columns, strict=True)))
+
+    def altered(self, change: Callable[..., Course], *columns: Any) -> Ensemble:
+        """With each course as `change(course, *its own rows)` makes it."""
+
+        def group(old: Group, *rows: Any) -> Group:
+            return old._replace(
+                course=lambda row: change(old.course(row[0]), *row[1:]), rows=(old.rows, *rows)
+            )
+
+        each = zip(self.groups, *columns, strict=True)
+        return replace(self, groups=list(itertools.starmap(group, each)))
 
     def split(self, S: Any) -> list[Any]:
         """For each group, the rows of S that are its states, with shape (members, states, ...)."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from robustune.planning import box
 from robustune.planning.course import Course
-from robustune.planning.ensemble import diagonal_of
 from robustune.plants.models import LinearEquations
+from robustune.policies import filtering
 
 _EXACT = 1e-12  # a sensor's variance, as a share of the largest prediction's, at the least
 
@@ -27,58 +25,50 @@ class Estimate(NamedTuple):
 
 
 class Covariances(NamedTuple):
-    process: Any
-    measurement: Any
+    """With no `process`, the sensors are exact and each state is equally uncertain."""
+
+    process: Any = None
+    measurement: Any = None
+
+    @property
+    def W(self) -> Any:
+        return np.zeros((0, 0)) if self.process is None else self.process
 
 
 def uncertain_states(core: Any) -> int:
     return core.nominal_size if isinstance(core, LinearEquations) else core.nx
 
 
-def predicted(course: Course, own: Estimate, u: Array, noise: Covariances | None) -> Estimate:
-    """From the step before the course's first. With no `noise`, each state is equally uncertain."""
-    n, k = len(own.P), jnp.int64(-1)
+def predicted(course: Course, own: Estimate, u: Array, noise: Covariances) -> Estimate:
+    """From the step before the course's first."""
 
-    def step(xi: Array) -> Array:
-        return _disturbed(course, xi[n:], noise).advance(k, jnp.append(xi[:n], own.z[n:]), u)
+    def step(z: Array, w: Array) -> Array:
+        return _disturbed(course, w).advance(jnp.int64(-1), z, u)
 
-    xi = _with_disturbances(own, noise)
-    A_T, G_T = jnp.split(course.jacobian_T(lambda xi: step(xi)[:n], xi), [n])
-    added = np.eye(n) if noise is None else G_T.T @ noise.process @ G_T
-    return own._replace(z=step(xi) + own.drift, P=A_T.T @ own.P @ A_T + added)
+    z, P = filtering.predicted(step, own.z, own.P, noise.W, jacobian=course.jacobian)
+    return own._replace(z=z + own.drift, P=P + jnp.eye(len(P)) if noise.process is None else P)
 
 
 def corrected(
-    course: Course, own: Estimate, y: Array, noise: Covariances | None
+    course: Course, own: Estimate, y: Array, noise: Covariances
 ) -> tuple[Estimate, Array]:
     """By the entries of y that are finite; and the error in predicting them."""
-    n, seen = len(own.P), jnp.isfinite(y)
-
-    def output(xi: Array) -> Array:
-        return _disturbed(course, xi[n:], noise).y(jnp.int64(0), jnp.append(xi[:n], own.z[n:]))
-
-    xi = _with_disturbances(own, noise)
-    C_T, H_T = jnp.split(course.jacobian_T(output, xi), [n])
-    error = jnp.where(seen, y - output(xi), 0.0)
-    CP = C_T.T @ own.P
-    spread = CP @ C_T
-    if noise is not None:
-        spread += noise.measurement + H_T.T @ noise.process @ H_T
-    spread += np.eye(len(y)) * (_EXACT * diagonal_of(spread).max() + 1e-200)
-    L_T, _ = box.solve(spread, CP, seen)
-    P = own.P - L_T.T @ CP
-    return own._replace(z=own.z.at[:n].add(error @ L_T), P=(P + P.T) / 2), error
+    z, P, error = filtering.corrected(
+        lambda z, w: _disturbed(course, w).y(jnp.int64(0), z),
+        own.z,
+        own.P,
+        noise.W,
+        y,
+        0.0 if noise.measurement is None else noise.measurement,
+        seen=jnp.isfinite(y),
+        floor=_EXACT,
+        jacobian=course.jacobian,
+    )
+    return own._replace(z=z, P=P), error
 
 
-def _with_disturbances(own: Estimate, noise: Covariances | None) -> Array:
-    return jnp.append(own.z[: len(own.P)], jnp.zeros(0 if noise is None else len(noise.process)))
-
-
-def _disturbed(course: Course, w: Array, noise: Covariances | None) -> Course:
-    if noise is None:
-        return course
-    loop = dataclasses.replace(course.loop, case=course.loop.case._replace(w=w[None]))
-    return dataclasses.replace(course, loop=loop)
+def _disturbed(course: Course, w: Array) -> Course:
+    return course.under(w=w[None]) if len(w) else course
 
 
 def squared(error: Array, y: Array) -> Array:
@@ -86,7 +76,7 @@ def squared(error: Array, y: Array) -> Array:
     return error**2 + (1e-9 * jnp.where(jnp.isfinite(y), y, 0.0)) ** 2
 
 
-def adapted(prior: Array, errors: Array, samples: Array, floor: float) -> Array:
+def adapted(prior: Array, errors: Array, samples: Array, floor: Array) -> Array:
     """Bayes' rule for normal errors of unknown variance, which makes the units irrelevant.
 
     `errors` has a row for each model. No weight falls below `floor`.

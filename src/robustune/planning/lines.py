@@ -28,6 +28,10 @@ class Lines(NamedTuple):
         read = own[np.unique(max(rows) - np.array(rows))] if isinstance(models[0], Delayed) else own
         return Lines(np.append(inner.active, read), np.append(inner.onward, own - core.nu))
 
+    def with_memory(self, size: int) -> Lines:
+        """Followed by so many states of a law."""
+        return Lines(*(np.append(part, self.size + np.arange(size)) for part in self))
+
     @property
     def size(self) -> int:
         return len(self.onward)

@@ -14,14 +14,15 @@ from numpy.typing import ArrayLike
 
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
-from robustune.planning import members, preparing
+from robustune.planning import preparing
 from robustune.planning.decision import Decision, MPCWarning
-from robustune.planning.forecast import Horizon
-from robustune.planning.members import Leaves, Watch
-from robustune.planning.receding import Receding, Setting
+from robustune.planning.fleet import Fleet, input_limits, within_reach
+from robustune.planning.horizon import Horizon
+from robustune.planning.receding import Receding
 from robustune.planning.remembering import Remembering, without_rate_limit
+from robustune.planning.watch import Watch
 from robustune.plants import Plant
-from robustune.policies.policy import Limits, Ports
+from robustune.policies.policy import Ports
 from robustune.problem import arguments
 from robustune.problem.judging.demands import listed
 from robustune.problem.noise import Noise
@@ -106,60 +107,59 @@ class MPC:
                 lambda s: s.u - s.memory, low=-most_change, high=most_change
             )
         wiring = Wiring(named, Remembering(()), size, backend, costs, terminals)
-        if not (preparing.costs_read(wiring, "memory") or Watch(wiring, hard).reads("memory")):
-            wiring = Wiring(named, Idle(()), size, backend, costs, terminals)  # with fewer states
+        read, watch = preparing.read_by_costs(wiring), Watch(wiring, hard)
+        if "memory" not in read and not watch.reads("memory"):  # then it has fewer states
+            watch = Watch(Wiring(named, Idle(()), size, backend, costs, terminals), hard)
+        self._watch, fleet, wiring = watch, watch.fleet, watch.fleet.wiring
         wiring.require_startable(0 if start is None else start, "start")
         self.ports: Ports = wiring.ports
 
-        span = _horizon(wiring, horizon, free, shared, Limits.of(limits))
-        prior = arguments.weights(weights, len(plants), 1)[members.plant_order(wiring), 0]
-        watch = Watch(wiring, hard)
-        states = members.state_total(wiring) + span.parameters
-        members.require_room(states, span.branches * span.nu, span.steps, "Use fewer models.")
-        self._follows = preparing.costs_read(wiring, "r") or watch.reads("r")
-        varies = bool(wiring.time_varying) or preparing.costs_read(wiring, "t")
+        span = _horizon(wiring, horizon, free, shared, limits)
+        fleet.require_room(
+            span.parameters, span.branches * span.nu, span.steps, "Use fewer models."
+        )
+        prior = arguments.weights(weights, len(plants), 1)[fleet.order, 0]
         fading = _fading(adapt, "adapt", span, self.dt)
         retained = _fading(offset_free, "offset_free", span, self.dt)
-        u_goal = getattr(cost, "u_goal", None)
-        self._program = Receding(
-            wiring,
-            watch,
-            span,
-            exact=method == "ddp",
-            tolerance=inputs.number(tolerance, "tolerance", positive=True),
-            valued=valued,
-            learns=valued and terminal == "learned",
-            follows=self._follows,
-            most_change=most_change,
-            moving=varies or retained is not None,
-            fading=fading,
-            floor=_floor(floor, len(plants), fading is not None),
-            drifting=None if retained is None else 1 - retained,
-            idle_input=inputs.vector(0 if u_goal is None else u_goal, "u_goal", span.nu, "input"),
-        )
         self._budget = inputs.count(max_iterations, "max_iterations", 1)
-        K, noises = _gain(gain, span), preparing.covariances(wiring, noise)
-        self._ranges = watch.ranges(plants, [None], span.steps, from_start=False)
+        u_goal = getattr(cost, "u_goal", None)
+        u_goal = inputs.vector(0 if u_goal is None else u_goal, "u_goal", span.nu, "input")
         sizes = {model.core.start_size for model in wiring.models}
         if at is None and wiring.goal is not None and sizes == {wiring.goal.size}:
             at = wiring.goal
-        aims = valued or retained is not None or bool(span.parameters)
-        first = preparing.first_memory(
-            self._program, start, at, K, aims, valued and terminal == "lqr"
+        aim = preparing.Aim(at, u_goal, None if retained is None else u_goal)
+        self._program = Receding(
+            horizon=span,
+            leaves=fleet.leaves,
+            prior=prior / prior.sum(),
+            noise=preparing.covariances(wiring, noise),
+            bounds=span.bounds(),
+            ranges=watch.ranges(plants, [None], span.steps, from_start=False),
+            tolerance=inputs.number(tolerance, "tolerance", positive=True),
+            fading=fading,
+            floor=_floor(floor, len(plants), fading is not None),
+            drifting=None if retained is None else 1 - retained,
+            idle_input=aim.seen_input,
+            most_change=most_change,
+            exact=method == "ddp",
+            valued=valued,
+            learns=valued and terminal == "learned",
+            follows="r" in read or watch.reads("r"),
+            moving=bool(wiring.time_varying) or "t" in read or retained is not None,
+            first=preparing.first_memory(  # last, since it compiles
+                watch,
+                span,
+                start,
+                aim if valued or retained is not None or span.parameters else None,
+                _gain(gain, span),
+                lqr=valued and terminal == "lqr",
+                rests=most_change is not None,
+            ),
         )
-        leaves = [Leaves.of(batch) for batch in wiring.batches]
-        setting = Setting(first, leaves, prior / prior.sum(), noises, span.bounds(), self._ranges)
         self._no_reference = np.zeros((span.steps + 1, span.ny))
-        self._first, structure = jax.tree.flatten(first)
-
-        def program(loops: Any, y: Any, r: Any, memory: Any, *rest: Any) -> Any:
-            following, account = self._program(
-                loops, y, r, jax.tree.unflatten(structure, memory), *rest
-            )
-            return jax.tree.leaves(following), account
-
-        args = np.zeros(span.ny), self._no_reference, self._first, self._budget, setting
-        self._run = members.bound(program, args, wiring._executors)
+        self._first = jax.tree.leaves(self._program.first)
+        args = np.zeros(span.ny), self._no_reference, self._first, self._budget, self._program
+        self._run = fleet.bound(_step, *args)
         self.reset()
 
     @property
@@ -200,7 +200,7 @@ class MPC:
             memory = [inputs.vector(applied, "applied", self.ports.nu, "input"), *memory[1:]]
         self._memory, account = self._run(y, r, *memory, steps=self._budget)
         u, measured = self._memory[0], all(map(math.isfinite, y.tolist()))
-        self.last = Decision(self._program, self._ranges, u.copy(), account, measured)
+        self.last = Decision(self._watch, self._program, u.copy(), account, measured)
         for trouble in self.last.troubles:
             warnings.warn(f"MPC: {trouble}.", MPCWarning, stacklevel=2)
         return u.copy()
@@ -221,7 +221,7 @@ class MPC:
 
     def _previewed(self, reference: Any) -> np.ndarray:
         given, (rows, ny) = inputs.array(reference, "reference"), self._no_reference.shape
-        if not self._follows and given.any():
+        if not self._program.follows and given.any():
             raise ValueError(
                 "There is a reference, but the cost does not read it. Use costs.Tracking, or a "
                 "function of s.r."
@@ -242,6 +242,15 @@ class MPC:
         )
 
 
+def _step(
+    fleet: Fleet, loops: Any, y: Any, r: Any, flat: Any, budget: Any, program: Receding
+) -> Any:
+    """With the memory as a list of arrays, which a call can replace."""
+    memory = jax.tree.unflatten(jax.tree.structure(program.first), flat)
+    following, account = program.step(fleet, loops, y, r, memory, budget)
+    return jax.tree.leaves(following), account
+
+
 def _steps(seconds: Any, dt: float, name: str, least: int, most: float) -> int:
     steps, fraction = inputs.samples(inputs.number(seconds, name), dt, name)
     if fraction or not least <= steps <= most:
@@ -253,25 +262,18 @@ def _steps(seconds: Any, dt: float, name: str, least: int, most: float) -> int:
     return steps
 
 
-def _horizon(
-    wiring: Wiring, horizon: Any, free: Any, shared: Any, limits: Limits | None
-) -> Horizon:
+def _horizon(wiring: Wiring, horizon: Any, free: Any, shared: Any, limits: Any) -> Horizon:
     dt, ny, nu = wiring.ports
     steps = _steps(horizon, dt, "horizon", 1, math.inf)
-    for side in limits or ():
-        inputs.vector(side, "limits", nu, "input", infinite=True)
-    if limits and (np.isposinf(limits.low).any() or np.isneginf(limits.high).any()):
-        raise ValueError(f"limits is {limits!r}, which leaves no finite input.")
-    if reach := members.saturation(wiring):  # commanding more than any model can give has no use
-        limits = Limits(*(reach if limits is None else np.clip(reach, *limits)))
+    limits = input_limits(limits, nu)
     return Horizon(
+        within_reach(wiring, limits) or limits,
         steps,
         steps if free is None else _steps(free, dt, "free", 0, steps),
         steps if shared is None else _steps(shared, dt, "shared", 1, steps),
         len(wiring.names),
         nu,
         ny,
-        limits,
     )
 
 

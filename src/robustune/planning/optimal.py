@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 
 from robustune.describing import inputs
 from robustune.planning.choices import Choices
-from robustune.planning.members import Watch, saturation
+from robustune.planning.fleet import input_limits, within_reach
 from robustune.planning.result import Planned, on_outputs
 from robustune.planning.solver import STATUS, Stop
 from robustune.planning.trajectories import Outcome, Trajectories
+from robustune.planning.watch import Watch
 from robustune.policies import Sequence
 from robustune.policies.policy import Limits
 from robustune.problem import Problem
@@ -59,9 +60,8 @@ def ddp(
     _require_plannable(problem)
     if not (type(tolerance) is float and 0 < tolerance < 1):  # a short solve feels the full check
         tolerance = inputs.number(tolerance, "tolerance", positive=True)
-    budget, clips = inputs.count(max_iterations, "max_iterations", 1), Limits.of(limits)
-    for side in clips or ():
-        inputs.vector(side, "limits", problem.plants[0].nu, "input", infinite=True)
+    budget = inputs.count(max_iterations, "max_iterations", 1)
+    clips = input_limits(limits, problem.plants[0].nu)
     remembered = 1 << max(budget + 1, 511).bit_length()
 
     def solved(limits: Limits | None, guess: Any) -> Planned:
@@ -81,19 +81,13 @@ def ddp(
 
 
 def _saturation(problem: Problem, limits: Limits | None) -> Limits | None:
-    """The limits, narrowed to where some plant still responds; None if that changes nothing.
-
-    The best input often lies on a saturation's kink, which the solver can only find as a limit.
-    """
+    """The limits within the plants' reach, where nothing else restricts a `Sequence`."""
     if not isinstance(problem.policy, Sequence) or problem.constraints:
         return None
-    reach = saturation(problem._objective.wiring)
-    if reach is None:
+    reach, own = within_reach(problem._objective.wiring, limits), problem._parameters
+    if reach is None or np.isfinite([own.low, own.high]).any() or own.frozen[0] is not None:
         return None
-    low, high = reach if limits is None else np.clip(reach, *limits)
-    parameters = problem._parameters
-    bounded = np.isfinite(parameters.low).any() or np.isfinite(parameters.high).any()
-    return None if bounded or parameters.frozen[0] is not None else Limits(low, high)
+    return reach
 
 
 def _gains_past(problem: Problem, result: Planned, reach: Limits, limits: Limits | None) -> bool:
@@ -118,16 +112,16 @@ def _program(
     objective, steps = problem._objective, problem.steps or 0
     wiring = objective.wiring
     choices = Choices(wiring, steps, objective.weights.size == 1, limits)
-    if any(batch.sees_params for batch in wiring.batches):
-        raise ValueError(
-            "The cost reads the policy's parameters, which links all steps at once, so ddp cannot "
-            "take them one at a time. Weigh s.u instead, or use tune."
-        )
     given = problem.constraints
     hard = {f"constraints[{i}]": rule for i, rule in enumerate(given) if rule.penalty is None}
     if limits and not choices.is_direct:
         hard["limits"] = Path(lambda s: s.u, low=limits.low, high=limits.high)
-    watch = Watch(wiring, hard)
+    watch = Watch(wiring, hard, objective.cases.total)
+    if any(batch.sees_params for batch in watch.fleet.wiring.batches):
+        raise ValueError(
+            "The cost or a constraint reads the policy's parameters, which links all steps at once, so "
+            "ddp cannot take them one at a time. Use s.u instead, or use tune."
+        )
     scenarios = problem.scenarios or range(objective.cases.total)
     ranges = watch.ranges(problem.plants, scenarios, steps, from_start=True)
     known[key] = Trajectories(objective, choices, watch, ranges, exact, guessed, remembered)
@@ -159,12 +153,12 @@ def _require_plannable(problem: Problem) -> None:
 
 def _spread(program: Trajectories, guess: Any) -> list[np.ndarray]:
     """For each batch, shape (steps + 1, trajectories, nx)."""
-    given, wiring = inputs.array(guess, "guess"), program.wiring
+    given, wiring = inputs.array(guess, "guess"), program.fleet.wiring
     given = given[:, None] if given.ndim == 1 else given
     guesses = []
     for batch in wiring.batches:
         one = program.steps + 1, batch.example.model.core.start_size
-        whole = len(wiring.names), program.copies, *one
+        whole = len(wiring.names), program.fleet.copies, *one
         if given.shape not in (one, whole):
             raise ValueError(
                 f"guess has shape {given.shape}, but it needs a nominal state for each of the "
@@ -185,11 +179,11 @@ def _at_the_starts(program: Trajectories, problem: Problem) -> np.ndarray | None
 
 
 def _result(problem: Problem, program: Trajectories, found: Outcome, method: str) -> Planned:
-    wiring, costs = program.wiring, found.figures[3:]
+    wiring, costs = program.fleet.wiring, found.figures[3:]
     stop = Stop(int(found.figures[0]))
     history = found.history[1 + program.guessed : int(found.figures[1])].tolist()
     if not program.lone:
-        costs = costs.reshape(-1, program.copies).sum(axis=1)[program.order]
+        costs = costs.reshape(-1, program.fleet.copies).sum(axis=1)[program.fleet.ranks]
     cost, status = math.fsum(costs.tolist()), STATUS[stop]
     judged: dict[str, Any] = {}
     if program.ranges:

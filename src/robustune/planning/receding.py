@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +11,16 @@ import numpy as np
 from jax import Array
 
 from robustune.compiler import Loops
-from robustune.planning import estimation, forecast, targets
+from robustune.describing.leaves import pytree, static
+from robustune.planning import estimation, targets
 from robustune.planning.ensemble import Ensemble, each_step, joined
 from robustune.planning.estimation import Covariances, Estimate
-from robustune.planning.forecast import Horizon
-from robustune.planning.members import Leaves, Watch
+from robustune.planning.fleet import Fleet, Leaves
+from robustune.planning.horizon import Horizon
 from robustune.planning.passes import Plan
 from robustune.planning.prices import Prices
 from robustune.planning.solver import Search, Solver, Stop, chosen
 from robustune.planning.targets import Foreseen, Target
-from robustune.problem.wiring import Wiring
 
 
 class Warm(NamedTuple):
@@ -49,17 +48,6 @@ class Memory(NamedTuple):
     warm: Warm
 
 
-class Setting(NamedTuple):
-    """What the program reads and no step changes."""
-
-    first: Memory
-    leaves: list[Leaves]
-    prior: Any
-    noise: list[Covariances] | None
-    bounds: Any
-    ranges: Any
-
-
 class Account(NamedTuple):
     """Of one step. Models are in the order of the batches."""
 
@@ -72,52 +60,57 @@ class Account(NamedTuple):
     scale: Any
 
 
-@dataclass(frozen=True)
+@pytree
 class Receding:
-    wiring: Wiring
-    watch: Watch
-    horizon: Horizon
-    exact: bool
-    tolerance: float
-    valued: bool  # whether the targets give a terminal cost
-    learns: bool  # whether that follows the solves
-    follows: bool  # whether the targets depend on the reference
-    moving: bool  # or on the time or the drift
-    fading: float | None  # of the prediction errors on each step, if the weights adapt
-    floor: float
-    drifting: float | None  # the share of each correction that joins the drift, if offset-free
-    most_change: np.ndarray | None  # of the input in one step
-    idle_input: np.ndarray  # at which an offset-free target's cost is taken
+    """All that no step changes. Its numbers are data, so controllers that are alike share their code."""
 
-    def __call__(
-        self, loops: Loops, y: Array, r: Array, memory: Memory, budget: Array, setting: Setting
+    horizon: Horizon
+    first: Memory
+    leaves: list[Leaves]
+    prior: Any
+    noise: list[Covariances]
+    bounds: Any
+    ranges: Any
+    tolerance: Any
+    fading: Any  # of the prediction errors on each step, if the weights adapt
+    floor: Any
+    drifting: Any  # the share of each correction that joins the drift, if offset-free
+    idle_input: Any  # at which the target's cost is taken, if offset-free
+    most_change: Any  # of the input in one step, if that is limited
+    exact: bool = static()
+    valued: bool = static()  # whether the targets give a terminal cost
+    learns: bool = static()  # whether that follows the solves
+    follows: bool = static()  # whether the targets depend on the reference
+    moving: bool = static()  # or on the time or the drift
+
+    def step(
+        self, fleet: Fleet, loops: Loops, y: Array, r: Array, memory: Memory, budget: Array
     ) -> tuple[Memory, Account]:
         horizon = self.horizon
-        models = forecast.models(
-            loops, self.wiring, setting.leaves, horizon.steps, None, r, memory.elapsed
-        )
-        before, now = self._estimated(models, memory, y, setting)
-        weights = setting.prior
+        models = fleet.ensemble(loops, self.leaves, horizon.steps, Foreseen)
+        models = models.altered(lambda course: course.under(r=r).after(memory.elapsed))
+        before, now = self._estimated(models, memory, y)
+        weights = self.prior
         if self.fading is not None:
             errors = jnp.concatenate([own.errors for own in now.estimates])
-            weights = estimation.adapted(setting.prior, errors, now.samples, self.floor)
+            weights = estimation.adapted(self.prior, errors, now.samples, self.floor)
         if self.drifting is not None:
             drifts = [own.drift for own in now.estimates]
-            models = forecast.altered(models, lambda c, _, d: _with(c, drift=d), drifts)
+            models = models.altered(lambda course, drift: course.but(drift=drift), drifts)
         aims, found = self._aimed(models, now, r[-1])
         ensemble = self._ensemble(models, aims, weights)
-        search = self._solved(ensemble, now, budget, setting)
+        search = self._solved(ensemble, now, budget)
         plan = search.plan
 
         failed = (search.stop == Stop.OVERFLOW) | (search.stop == Stop.UNDEFINED)
         inputs, states = _signals(ensemble, plan)
         if self.learns and aims:
             aims = self._learned(models, aims, plan, inputs)
-        warm = self._shifted(search, inputs, weights, setting)
+        warm = self._shifted(search, inputs, weights)
         u = inputs[0, 0] if horizon.free else weights @ inputs[0]
         solved = now._replace(u=u, failures=0 * now.failures, targets=aims, warm=warm)
         solved = solved._replace(aimed_at=jnp.where(found, r[-1], jnp.nan))
-        following = chosen(failed, self._after_failure(before, setting.first), solved)
+        following = chosen(failed, self._after_failure(before), solved)
         figures = search.stop, search.rounds, jnp.where(failed, jnp.nan, plan.costs.sum()), ~found
         account = Account(
             jnp.stack([jnp.float64(figure) for figure in figures]),
@@ -133,18 +126,16 @@ class Receding:
             u = jnp.clip(u, memory.u - self.most_change, memory.u + self.most_change)
         return following._replace(u=horizon.clipped(u), elapsed=now.elapsed + 1), account
 
-    def _estimated(
-        self, models: Ensemble, memory: Memory, y: Array, setting: Setting
-    ) -> tuple[Memory, Memory]:
+    def _estimated(self, models: Ensemble, memory: Memory, y: Array) -> tuple[Memory, Memory]:
         """The memory before this measurement, and after it."""
         counts = memory.known * jnp.isfinite(y).any()
-        fading = jnp.where(counts > 0, self.fading or 0.0, 1.0)
+        fading = jnp.where(counts > 0, 0.0 if self.fading is None else self.fading, 1.0)
 
         def update(course: Foreseen, own: Estimate, first: Estimate, noise: Any) -> Any:
             before = estimation.predicted(course, own, memory.u, noise)
             before = chosen(memory.elapsed > 0, before, own)
             before = chosen(_is_finite(before), before, first)
-            if np.size(self.wiring.law.memory):
+            if np.size(course.loop.law.memory):
                 before = before._replace(z=before.z.at[-self.horizon.nu :].set(memory.u))
             after, error = estimation.corrected(course, before, y, noise)
             if self.drifting is not None:
@@ -155,8 +146,7 @@ class Receding:
                 after = after._replace(errors=errors)
             return before, after
 
-        noise = setting.noise or (None,) * len(models.groups)
-        both = models.each(update, memory.estimates, setting.first.estimates, noise)
+        both = models.each(update, memory.estimates, self.first.estimates, self.noise)
         return memory._replace(estimates=[before for before, _ in both]), memory._replace(
             estimates=[after for _, after in both],
             known=jnp.maximum(memory.known, jnp.isfinite(y).any()),
@@ -175,7 +165,7 @@ class Receding:
         def aim(course: Foreseen, old: Target) -> tuple[Target, Array]:
             course, first = targets.unlimited(course), old
             if self.drifting is not None:  # effort must not be traded against an offset
-                course, first = _with(course, seen_input=self.idle_input), old._replace(u=memory.u)
+                course, first = course.but(seen_input=self.idle_input), old._replace(u=memory.u)
             new, found = targets.resting(course, self.horizon.steps, first, known)
             return chosen(found, new, old), found
 
@@ -193,29 +183,23 @@ class Receding:
             ends = models.each(lambda c, aim: (aim.u, c.y(jnp.int64(horizon.steps), aim.z)), aims)
             centre = [weights @ jnp.concatenate(rows) for rows in zip(*ends, strict=True)]
 
-        def change(course: Foreseen, i: int, weight: Any, branch: Any, aim: Any, tilt: Any) -> Any:
-            return _with(
-                course,
+        def change(course: Foreseen, weight: Any, branch: Any, aim: Any, tilt: Any) -> Any:
+            return course.but(
                 weight=lambda k: weight[0],
                 steer=horizon.steer(branch, centre),
-                watch=self.watch.on(self.wiring.batches[i]),
                 target=aim if self.valued else None,
                 tilt=tilt,
             )
 
         branches = models.shared_out(np.eye(horizon.models, horizon.branches).ravel())
-        ensemble = forecast.altered(
-            models, change, models.shared_out(weights), branches, aims or none, tilts
-        )
+        ensemble = models.altered(change, models.shared_out(weights), branches, aims or none, tilts)
         return dataclasses.replace(ensemble, parameters=horizon.parameters)
 
     def _tilt(self, course: Foreseen, aim: Target) -> tuple[Array, Array]:
         slope = targets.plain_expansion(course, self.horizon.steps, aim.z, aim.u).gradient
         return jnp.append(aim.z, aim.u), slope
 
-    def _solved(
-        self, ensemble: Ensemble, memory: Memory, budget: Array, setting: Setting
-    ) -> Search:
+    def _solved(self, ensemble: Ensemble, memory: Memory, budget: Array) -> Search:
         warm, start = memory.warm, joined([own.z for own in memory.estimates])
         here = jnp.append(start, warm.p)
         cold = (memory.elapsed == 0) | (memory.failures > 1)
@@ -226,15 +210,15 @@ class Receding:
         solver = Solver(
             ensemble,
             start,
-            setting.bounds,
-            setting.ranges,
+            self.bounds,
+            self.ranges,
             self.exact,
             self.tolerance,
             budget,
             tether=jnp.zeros_like(here),
         )
         return solver.solve(
-            plan, warm.K, setting.ranges and Prices.of(warm.multipliers, warm.hardening)
+            plan, warm.K, self.ranges and Prices.of(warm.multipliers, warm.hardening)
         )
 
     def _learned(
@@ -247,11 +231,11 @@ class Receding:
         by_model = models.shared_out(inputs.reshape(len(inputs), -1).T)
         return models.each(learn, aims, models.split(plan.S.T), by_model)
 
-    def _shifted(self, search: Search, inputs: Array, weights: Array, setting: Setting) -> Warm:
-        plan, first = search.plan, setting.first.warm
+    def _shifted(self, search: Search, inputs: Array, weights: Array) -> Warm:
+        plan, first = search.plan, self.first.warm
         multipliers, hardening = first.multipliers, first.hardening
         if search.prices:
-            multipliers, hardening = search.prices.carried(setting.ranges, plan.watched)
+            multipliers, hardening = search.prices.carried(self.ranges, plan.watched)
             hopeless = search.stop == Stop.INFEASIBLE
             multipliers = jnp.where(hopeless, 0.0, multipliers)
             hardening = jnp.where(hopeless, first.hardening, hardening)
@@ -264,9 +248,9 @@ class Receding:
             hardening,
         )
 
-    def _after_failure(self, memory: Memory, first: Memory) -> Memory:
+    def _after_failure(self, memory: Memory) -> Memory:
         """Go on with the last plan, as if nothing had been measured. If that fails too, begin afresh."""
-        warm = memory.warm
+        warm, first = memory.warm, self.first
         u = warm.v[0, : self.horizon.nu] if self.horizon.free else memory.u
         warm = warm._replace(S=_shift(warm.S), v=_shift(warm.v), K=jnp.zeros_like(warm.K))
         kept = memory._replace(warm=warm._replace(multipliers=first.warm.multipliers))
@@ -284,10 +268,6 @@ def _signals(ensemble: Ensemble, plan: Plan) -> tuple[Array, list[Array]]:
 
     u, x = each_step(at, *plan.extended())
     return u[:-1], x
-
-
-def _with(course: Foreseen, **changes: Any) -> Foreseen:
-    return dataclasses.replace(course, **changes)
 
 
 def _shift(rows: Array) -> Array:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from robustune.planning import box
+from robustune.algebra.elimination import solve
 from robustune.planning.course import Course, Expansion, Pull
 from robustune.planning.ensemble import diagonal_of, over_steps
+from robustune.problem.loop import ClosedLoop
 
 _MOST_STEPS = 30
 
@@ -27,6 +27,14 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
+class _Later(ClosedLoop):
+    elapsed: Any = 0
+
+    def time(self, k: Array) -> Array:
+        return (k + self.elapsed) * self.ports.dt
+
+
+@dataclass(frozen=True)
 class Foreseen(Course):
     """A course as an `MPC` predicts it. Whatever is None is left out."""
 
@@ -34,6 +42,10 @@ class Foreseen(Course):
     target: Target | None = None  # for the terminal cost
     tilt: Any = None  # (ξ, the cost's slope there), which is taken off so that ξ is its minimum
     seen_input: Any = None  # what the cost sees in place of this input and the last
+
+    def after(self, elapsed: Any) -> Foreseen:
+        """With so many steps before its step 0."""
+        return self.but(loop=_Later(**vars(self.loop), elapsed=elapsed))
 
     def advance(self, k: Array, z: Array, u: Array) -> Array:
         following = super().advance(k, z, u)
@@ -56,7 +68,7 @@ class Foreseen(Course):
 
 
 def plain_expansion(course: Course, k: Any, z: Array, u: Array) -> Expansion:
-    """With linear dynamics, of a course that watches nothing."""
+    """With linear dynamics, and no price on what is watched."""
     nothing = jnp.zeros(0)
     return course.open_expansion(jnp.int64(k), z, u, Pull(z, nothing, nothing, None))
 
@@ -64,8 +76,8 @@ def plain_expansion(course: Course, k: Any, z: Array, u: Array) -> Expansion:
 def unlimited(course: Foreseen) -> Foreseen:
     """Without saturations and rate limits, whose flat parts would hide the way to the target."""
     member = course.loop.member
-    member = dataclasses.replace(member, model=member.model.near_rest(jnp.bool_(True)))
-    return dataclasses.replace(course, loop=dataclasses.replace(course.loop, member=member))
+    member = replace(member, model=member.model.near_rest(jnp.bool_(True)))
+    return course.but(loop=replace(course.loop, member=member))
 
 
 def resting(course: Foreseen, k: int, first: Target, known: Any = False) -> tuple[Target, Array]:
@@ -77,7 +89,7 @@ def resting(course: Foreseen, k: int, first: Target, known: Any = False) -> tupl
     effort: Any = None
     if course.seen_input is not None and len(first.u) > 1:
         # All models must measure "near" alike, or they push the spare inputs round for ever.
-        costed = dataclasses.replace(course, seen_input=None)
+        costed = course.but(seen_input=None)
         effort = jnp.pad(plain_expansion(costed, k, first.z, first.u).hessian[n:, n:], (n, n))
 
     def improve(state: Any) -> Any:
@@ -132,7 +144,7 @@ def learned(course: Course, V_zz: Array, z: Array, u: Array) -> Array:
         _, F_T, _, H = plain_expansion(course, k, *row)
         Q = H + F_T @ later[0] @ F_T.T
         Q_uu = Q[n:, n:] + np.eye(len(Q) - n) * (1e-12 * diagonal_of(Q)[n:] + 1e-200)
-        K, definite = box.solve(Q_uu, Q[n:, :n])
+        K, definite = solve(Q_uu, Q[n:, :n])
         V = Q[:n, :n] - Q[:n, n:] @ K
         return ((V + V.T) / 2, later[1] & definite), None
 

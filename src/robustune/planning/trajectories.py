@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -11,17 +11,15 @@ import numpy as np
 from jax import Array
 
 from robustune.compiler import Loops
-from robustune.planning import members
 from robustune.planning.choices import Choices
 from robustune.planning.course import Course
-from robustune.planning.ensemble import Ensemble, Group, each_step, joined
-from robustune.planning.members import Leaves, Watch
+from robustune.planning.ensemble import Ensemble, each_step, joined
+from robustune.planning.fleet import Fleet, Leaves
 from robustune.planning.passes import Plan, forward
 from robustune.planning.prices import Prices
 from robustune.planning.solver import Search, Solver
+from robustune.planning.watch import Watch
 from robustune.policies.blocks import taken
-from robustune.problem.batch import Batch
-from robustune.problem.loop import ClosedLoop
 from robustune.problem.objective import Objective
 
 
@@ -37,9 +35,7 @@ class Setting(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    figures: (
-        Any  # why it stopped, the rounds taken, whether it is fragile, and each trajectory's cost
-    )
+    figures: Any  # why it stopped, its rounds, whether it is fragile, and each trajectory's cost
     history: Any
     v: Any
     records: list[Any]
@@ -63,63 +59,39 @@ class Trajectories:
         guessed: bool,
         remembered: int,
     ) -> None:
-        self.wiring, self.choices, self.watch, self.ranges = (
-            objective.wiring,
-            choices,
-            watch,
-            ranges,
-        )
-        self.exact, self.remembered, self.steps = exact, remembered, choices.steps
-        batches, cases = self.wiring.batches, objective.cases
-        self.copies = cases.total
-        self.lines = {batch: members.lines(self.wiring, batch) for batch in batches}
-        self.guessed = guessed
-        self.lone = objective.weights.size == 1
-        self.order = members.plant_order(self.wiring).argsort()
-        states = self.copies * members.state_total(self.wiring)
-        members.require_room(states, len(choices.columns), self.steps, "Use tune, or fewer starts.")
+        self.choices, self.watch, self.ranges, self.fleet = choices, watch, ranges, watch.fleet
+        self.exact, self.guessed, self.remembered = exact, guessed, remembered
+        self.steps, self.lone = choices.steps, objective.weights.size == 1
+        fleet, wiring, cases = watch.fleet, watch.fleet.wiring, objective.cases
+        fleet.require_room(0, len(choices.columns), self.steps, "Use tune, or fewer starts.")
         cases = cases if cases.x0.size else cases._replace(x0=None)
         setting = Setting(
-            [Leaves.of(batch, self.copies) for batch in batches],
+            fleet.leaves,
             [
                 (
-                    cases.taken(np.tile(np.arange(self.copies), len(batch.places))),
+                    cases.taken(np.tile(np.arange(fleet.copies), len(batch.places))),
                     objective.weights[batch.places].ravel(),
                 )
-                for batch in batches
+                for batch in wiring.batches
             ],
             None if choices.is_direct else choices.table,
-            objective.discount ** np.arange(self.steps + 1) if self.wiring.discounted else None,
+            objective.discount ** np.arange(self.steps + 1) if wiring.discounted else None,
             choices.bounds,
             ranges,
         )
         guesses = [
-            np.zeros((self.steps + 1, len(b.places) * self.copies, b.example.model.core.start_size))
-            for b in batches
+            np.zeros((self.steps + 1, count, batch.example.model.core.start_size))
+            for batch, count in zip(wiring.batches, fleet.members, strict=True)
             if guessed
         ]
-        args = 0.0, 0, choices.first, guesses, setting
-        self.run = members.bound(self._program, args, self.wiring._executors)
-
-    def _course(
-        self, loops: Loops, setting: Setting, batch: Batch, leaves: Leaves, row: Any
-    ) -> Course:
-        own, (case, weight) = row
-        wiring, fades = self.wiring, setting.fades
-        member = batch.member(leaves.shared, own)
-        loop = ClosedLoop(member, wiring.law, wiring.ports, wiring.parameters.policy.params, case)
-        return Course(
-            loops,
-            loop,
-            lambda k: weight if fades is None else weight * taken(fades, k),
-            self.choices.steer(setting.table, loop.r),
-            self.watch.on(batch),
-            self.lines[batch],
-            "while" in batch.primitives,
+        traits = choices.traits, exact, remembered
+        self.run = fleet.bound(
+            self._program, 0.0, 0, choices.first, guesses, setting, traits=traits
         )
 
     def _program(
         self,
+        fleet: Fleet,
         loops: Loops,
         tolerance: Array,
         budget: Array,
@@ -127,18 +99,17 @@ class Trajectories:
         guesses: Any,
         setting: Setting,
     ) -> Outcome:
-        parts = zip(self.wiring.batches, setting.leaves, setting.cases, strict=True)
-        groups = [
-            Group(
-                functools.partial(self._course, loops, setting, batch, leaves),
-                (leaves.own, cases),
-                len(batch.places) * self.copies,
-                self.lines[batch],
+        def placed(course: Course, row: Any) -> Course:
+            (case, weight), fades = row, setting.fades
+            course = course.under(**case._asdict())
+            return course.but(
+                weight=lambda k: weight if fades is None else weight * taken(fades, k),
+                steer=self.choices.steer(setting.table, course.loop.r),
             )
-            for batch, leaves, cases in parts
-        ]
-        ensemble = Ensemble(loops, groups, self.steps, bilinear=self.choices.has_gains)
-        start, count = ensemble.start(), sum(group.members for group in groups)
+
+        ensemble = fleet.ensemble(loops, setting.leaves, self.steps).altered(placed, setting.cases)
+        ensemble = dataclasses.replace(ensemble, bilinear=self.choices.has_gains)
+        start, count = ensemble.start(), sum(fleet.members)
         watched = jnp.zeros((self.steps + 1, count * sum(self.watch.sizes)))
         plan = Plan(jnp.zeros((self.steps, len(start))), start, v, jnp.zeros(count), watched)
         tether = None
@@ -159,14 +130,8 @@ class Trajectories:
         found = solver.solve(plan, jnp.zeros((*v.shape, len(start))), prices, self.remembered)
         plan = found.plan
         costs = jnp.where(found.merit < jnp.inf, plan.costs, jnp.inf)
-        figures = jnp.concatenate(
-            [
-                jnp.stack([found.stop, found.rounds, _is_fragile(ensemble, start, found)]).astype(
-                    float
-                ),
-                costs,
-            ]
-        )
+        figures = jnp.stack([found.stop, found.rounds, _is_fragile(ensemble, start, found)])
+        figures = jnp.append(figures.astype(float), costs)
         outcome = Outcome(figures, found.history, plan.v, _records(ensemble, plan))
         if found.prices:
             force = found.prices.force(setting.ranges, plan.watched)
