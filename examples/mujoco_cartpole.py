@@ -6,7 +6,7 @@ import numpy as np
 import robustune as rt
 
 DT, START = 0.02, [0, 0.2, 0, 0]
-RANGES = {"load": (0.1, 0.6), "friction": (0.1, 3), "delay": (0, 2 * DT)}
+RANGES = {"load": (0.1, 0.6), "friction": (0.1, 3), "delay": (DT, 2 * DT)}
 MJCF = """
 <mujoco>
   <option timestep="0.01"><flag contact="disable"/></option>

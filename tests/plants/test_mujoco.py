@@ -1,11 +1,13 @@
 """MJX plants against MuJoCo's own engine."""
 
+import itertools
 import runpy
 from pathlib import Path
 
 import mujoco
 import numpy as np
 import pytest
+from closed_forms import assert_derivatives
 from numpy.testing import assert_allclose
 
 import robustune as rt
@@ -16,6 +18,12 @@ SLIDER = """
 </body></worldbody>
 <actuator><general joint="j" dyntype="filter" dynprm="0.05"/></actuator>
 <sensor><jointpos joint="j"/></sensor></mujoco>
+"""
+PUCK = """
+<mujoco><option timestep="0.01" tolerance="0"/><worldbody><geom type="plane" size="1 1 1"/>
+<body pos="0 0 0.1">
+  <joint type="slide" axis="0 0 1"/><joint name="j" type="slide" axis="1 0 0"/><geom size="0.1" mass="1"/>
+</body></worldbody><actuator><motor joint="j"/></actuator></mujoco>
 """
 
 
@@ -55,11 +63,42 @@ def test_derivatives_through_the_solver_for_limits_and_friction(tmp_path):
     assert_allclose([found.value, *found.gradient], [cost(5, 1), *slopes], rtol=1e-5)
 
 
+def test_derivatives_through_a_contact_when_it_slides_and_when_it_rests():
+    """At rest the solver takes no step, so its own derivative knows nothing of the push."""
+    specs = [mujoco.MjSpec.from_string(PUCK) for _ in range(2)]
+    for spec, (mass, friction) in zip(specs, [(1, 0.5), (2, 0.8)], strict=True):
+        spec.geoms[1].mass, spec.geoms[0].friction[0], spec.geoms[1].friction[0] = mass, 0, friction
+    models = [spec.compile() for spec in specs]
+    mujoco.mj_step(models[0], rest := mujoco.MjData(models[0]), nstep=1000)
+    starts = [[rest.qpos[0], 0, 0, 0], [0.05, 0, 0, 1]]
+
+    def cost(theta):
+        total = 0
+        for model, start in itertools.product(models, starts):
+            data = mujoco.MjData(model)
+            data.qpos[:], data.qvel[:] = start[:2], start[2:]
+            for _ in range(40):
+                total += (data.qpos[1] - 0.3) ** 2
+                data.ctrl[0] = theta[-1] - theta[:-1] @ np.append(data.qpos, data.qvel)
+                mujoco.mj_step(model, data)
+        return total
+
+    problem = rt.Problem(
+        plants=[rt.plants.from_mujoco(spec) for spec in specs],
+        policy=rt.policies.Linear([[0, 20, 0, 2]]).free("u0"),
+        cost=lambda s: (s.x[1] - 0.3) ** 2,
+        starts=starts,
+        duration=0.4,
+    )
+    assert_derivatives(problem, cost, order=1)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
         (SLIDER, {"dt": 0.03}, "whole number"),
         ("<mujoco/>", {}, "no <actuator>"),
+        (SLIDER.replace("<option", '<option integrator="RK4"'), {}, "implicitfast"),
         (3, {}, "must be an MjModel"),
     ],
 )
