@@ -13,16 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 
+from robustune.compiler import recording
 from robustune.compiler.graph import INT, Kind, Node
-from robustune.compiler.loops import Scope, interior, operands, substitute
+from robustune.compiler.loops import Scope, interior, substitute
 from robustune.compiler.lowering import Site, rule
 from robustune.compiler.rules.control import split
 from robustune.compiler.tensors import Carry, Index, Stored, Tensor, View
-
-# Rough costs, in additions. Recording is a store, a load and the memory traffic between them.
-_RECORDING_COST = 6.0
-_RECORDING_COST_FOR_ONE_LANE = 3.0
-_COSTS = {"neg": 0.0, "div": 8.0, "sqrt": 8.0, "call": 100.0}
 
 _primitive = Primitive("there_and_back")
 _primitive.multiple_results = True
@@ -77,7 +73,7 @@ def _there_and_back(site: Site, steps: Tensor, *rest: Tensor) -> list[Tensor]:
 
     needed = [node for node in interior(roots, back.level)[1] if node.level == out.level]
     forward = interior([node for _, node in out.carries.values()], out.level)[0]
-    tape = _Tape(out, k, count, _worth_recording(needed, k, set(forward)))
+    tape = _Tape(out, k, count, recording.cheapest(needed, k, set(forward)))
     ends = out.close_counted(k, count)
     finals = [carry.value(ends) for carry in states]
 
@@ -88,37 +84,6 @@ def _there_and_back(site: Site, steps: Tensor, *rest: Tensor) -> list[Tensor]:
         carry.bind(first.settled(), [new.get(node, node) for node in following])
     starts = back.close_counted(countdown, count)
     return [*finals, *(carry.value(starts) for carry in laters)]
-
-
-def _worth_recording(needed: Sequence[Node], k: Node, forward: set[Node]) -> list[Node]:
-    """Those needed values, and states, that cost more to compute again than to record."""
-    available, recorded = {k}, []
-    recording = _RECORDING_COST_FOR_ONE_LANE if k.graph.lone else _RECORDING_COST
-    for node in needed:  # oldest first, so that each can build on those before it
-        budget = recording * (node.size or 1)
-        cone: dict[Node, None] = {}
-        stack = [node]
-        while stack and budget >= 0:
-            part = stack.pop()
-            if part in available or part in cone or part.level < k.level:
-                continue
-            cone[part] = None
-            stack.extend(operands(part))
-            if part.op == "param":  # a state is usually wanted by several values
-                budget -= recording / 2 * (part.size or 1)
-            elif part in forward:  # otherwise it is computed once either way
-                budget -= _cost(part)
-        if budget < 0:
-            cone = {node: None}
-        recorded += [part for part in cone if budget < 0 or part.op == "param"]
-        available.update(cone)
-    return recorded
-
-
-def _cost(node: Node) -> float:
-    if node.op == "loop":
-        return (node.attr.trips or 1000) * sum(map(_cost, node.attr.inner))
-    return _COSTS.get(node.op, 1.0)
 
 
 class _Tape:
