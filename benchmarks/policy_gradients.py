@@ -63,8 +63,8 @@ def sampled(learn, A, B, seeds):
         lambda t, x, u, params: x @ A.T + u @ B.T, dt=DT, nx=len(A), nu=B.shape[1], batched=True
     )
     problem, goal = problem_for(box, A, B), target(A, B)
-    results = [learn(problem, target=goal, rollouts=LIMIT, seed=seed) for seed in range(seeds)]
-    counts = sorted(result.rollouts if result.cost <= goal else math.inf for result in results)
+    results = [learn(problem, target=goal, max_runs=LIMIT, seed=seed) for seed in range(seeds)]
+    counts = sorted(result.runs if result.cost <= goal else math.inf for result in results)
     least, median, most = (
         "missed" if n == math.inf else f"{n:,}" for n in (counts[0], counts[seeds // 2], counts[-1])
     )

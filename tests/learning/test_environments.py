@@ -22,7 +22,7 @@ def cart_pole(K=((0, 0, 0, 0),), place=None, **options):
 
 
 def test_a_cart_pole_is_balanced_from_its_reward_alone():
-    result = learning.ppo(cart_pole(), target=-100, rollouts=2000)
+    result = learning.ppo(cart_pole(), target=-100, max_runs=2000)
     assert result.stable is None
     env = gymnasium.make("CartPole-v1")
     y, _ = env.reset(seed=123)

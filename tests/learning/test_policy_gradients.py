@@ -1,6 +1,5 @@
 """Stochastic policy gradients, against exact derivatives and Riccati's equation."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +8,8 @@ from numpy.testing import assert_allclose
 
 import robustune as rt
 from robustune import learning
-from robustune.learning.updates import Experience, Natural, Proximal, Surrogate
+from robustune.learning.surrogate import Experience, Surrogate
+from robustune.learning.updates import Natural, Proximal
 from robustune.planning import MPC, ddp
 
 A, B = np.array([[1, 0.1], [0, 1]]), np.array([[0.005], [0.1]])
@@ -59,7 +59,7 @@ def test_noise_is_drawn_afresh_and_averages_to_the_exact_moments():
 @pytest.mark.parametrize("learn", [learning.reinforce, learning.trpo, learning.ppo])
 def test_each_method_nears_the_lqr_optimum_and_claims_nothing_more(learn):
     best = np.trace(riccati(A, B, np.eye(2), np.eye(1))[0])
-    result = learn(regulator(), target=1.01 * best, rollouts=6000)
+    result = learn(regulator(), target=1.01 * best, max_runs=6000)
     assert regulator(MODEL, result.policy.K, duration=None).evaluate().value < 1.011 * best
     assert result.stable is None and not result.converged
     assert "target was reached" in result.status and "stability is unknown" in repr(result).replace(
@@ -77,30 +77,42 @@ def test_rollouts_are_counted_and_limited_and_a_seed_repeats():
 
     policy = rt.policies.Linear([[0, 0.5]]).bounded(K=(0, 0.6))
     problem = regulator(rt.plants.black_box(step, dt=0.1, nx=2, nu=1), policy=policy, duration=2)
-    first = learning.reinforce(problem, rollouts=300, batch=16)
-    assert first.rollouts == len(calls) / 20 <= 300
+    first = learning.reinforce(problem, max_runs=300, batch=16)
+    assert first.runs == len(calls) / 20 <= 300
     assert first.policy.K.max() == 0.6
-    assert first.history == learning.reinforce(problem, rollouts=300, batch=16).history
+    assert first.history == learning.reinforce(problem, max_runs=300, batch=16).history
 
 
 def test_a_plant_with_derivatives_is_judged_by_its_poles_even_after_an_overflowing_start():
     plant = rt.Plant.linear(1.5, 1, dt=1)
     problem = regulator(plant, 0, starts=[[1]], duration=1000)
-    result = learning.trpo(problem, target=2.7, rollouts=1500)
+    result = learning.trpo(problem, target=2.7, max_runs=1500)
     assert result.history[0].cost == np.inf and result.cost < 2.7 and result.stable
     assert_allclose(result.plant_growth, abs(1.5 - result.policy.K[0]))
 
 
+@pytest.mark.parametrize(
+    ("learn", "A", "B", "dt"),
+    [(learning.trpo, [[0, 1], [10, 0]], [0, 1], 0.05), (learning.ppo, [[2]], [1], 0.1)],
+)
+def test_a_plant_that_falls_fast_is_caught_from_no_gain(learn, A, B, dt):
+    plant, size = rt.Plant.linear(A, B, dt=0).sampled(dt), len(A)
+    best = np.trace(riccati(*plant.model.matrices()[:2], np.eye(size), np.eye(1))[0])
+    problem = regulator(plant, np.zeros((1, size)), starts=np.eye(size), duration=100 * dt)
+    result = learn(problem, target=1.2 * best, max_runs=8000)
+    assert result.history[0].cost > 1e10 * best and result.cost < 1.2 * best and result.stable
+
+
 def test_a_black_box_that_runs_away_says_so():
     box = rt.plants.black_box(lambda t, x, u, p: 2 * x, dt=1, nx=1, nu=1, batched=True)
-    result = learning.reinforce(regulator(box, 0, starts=[[1]], duration=40), rollouts=150)
+    result = learning.reinforce(regulator(box, 0, starts=[[1]], duration=40), max_runs=150)
     assert result.stable is None and "run away" in result.status
 
 
 def test_a_run_with_nothing_to_gain_stops_by_itself():
     problem = regulator(K=[[0, 0]], cost=rt.costs.Quadratic(0, 1), duration=0.3)
     result = learning.reinforce(problem, batch=4)
-    assert "no longer falls" in result.status and result.rollouts < 2000 and result.cost == 0
+    assert "no longer falls" in result.status and result.runs < 2000 and result.cost == 0
 
 
 def test_ctrl_c_returns_the_best_so_far():
@@ -120,40 +132,34 @@ def test_ctrl_c_returns_the_best_so_far():
 
 def surrogate():
     rng = np.random.default_rng(0)
-    y, epsilon = rng.normal(size=(5, 40, 2)) * [1, 7], rng.normal(size=(5, 40, 1))
-    advantages, shares = (
-        rng.normal(size=(5, 40)) + epsilon[..., 0] * y[..., 0],
-        np.full((5, 40), 1 / 200),
-    )
-    batch = Experience(
-        np.ones(2), np.array([0.5]), y, 0 * y, epsilon, advantages, shares, np.zeros(2)
-    )
-    return Surrogate(regulator()._calm.wiring, batch)
+    y, epsilon = rng.normal(size=(5, 1, 40, 2)) * [1, 7], rng.normal(size=(5, 1, 40, 1))
+    advantages = rng.normal(size=(5, 1, 40)) + epsilon[..., 0] * y[..., 0]
+    runs = Experience(y, 0 * y, epsilon, advantages, np.full((5, 1, 40), 1 / 200))
+    objective = regulator(starts=np.ones((40, 2)))._calm
+    model = Surrogate(objective.wiring, objective.cases, 5)
+    return model.given(np.ones(2), np.array([0.5]), runs, np.zeros(2)), runs
 
 
 def test_the_natural_step_is_the_slides_closed_form():
-    model = surrogate()
-    y = model.batch.measured.reshape(-1, 2) / 0.5
-    gradient, fisher = (
-        -(model.batch.advantages.ravel() * model.batch.epsilon.ravel()) @ y,
-        y.T @ y / 200,
-    )
+    model, runs = surrogate()
+    y = runs.measured.reshape(-1, 2) / 0.5
+    gradient, fisher = -(runs.advantages.ravel() * runs.epsilon.ravel()) @ y, y.T @ y / 200
     natural = np.linalg.solve(fisher, gradient)
     wanted = 1 - np.sqrt(2 * 0.01 / (gradient @ natural)) * natural
-    assert_allclose(jax.jit(lambda: Natural(0.01)(model, None)[0])(), wanted, rtol=1e-5)
+    assert_allclose(Natural(0.01)(model, None)[0], wanted, rtol=1e-5)
 
 
 def test_ppo_weighs_by_clipped_ratios_of_densities_and_keeps_to_its_divergence():
-    model, theta = surrogate(), np.array([1.2, 0.97])
-    y, tried, advantages = model.batch.measured, model.batch.epsilon[..., 0], model.batch.advantages
+    (model, runs), theta = surrogate(), np.array([1.2, 0.97])
+    y, tried, advantages = runs.measured, runs.epsilon[..., 0], runs.advantages
     u = -y.sum(axis=-1) + 0.5 * tried
     ratio = np.exp(-(((u + y @ theta) / 0.5) ** 2) / 2) / np.exp(-(tried**2) / 2)
     wanted = (
         np.maximum(ratio * advantages, ratio.clip(0.8, 1.2) * advantages).sum() - advantages.sum()
     )
-    assert_allclose(model.cost(theta, 0.2), wanted)
-    moved = jax.jit(lambda: Proximal(0.01, 10, 0.2)(model, None)[0])()
-    assert model.cost(moved, 0.2) < 0 and model.divergence(moved) < 0.01 + 1e-12
+    assert_allclose(model.at(theta, 0.2).cost, wanted)
+    moved = model.at(Proximal(0.01, 10, 0.2)(model, None)[0], 0.2)
+    assert moved.cost < 0 and moved.divergence < 0.01 + 1e-12
 
 
 def test_a_black_box_runs_as_its_equations_do_through_every_variant():
@@ -217,7 +223,8 @@ def returning(value):
         (lambda: learning.trpo(regulator(duration=None)), "needs an end"),
         (lambda: learning.trpo(regulator(combine="worst")), "summed cost alone"),
         (lambda: learning.trpo(regulator(), exploration=0), "needs some noise"),
-        (lambda: learning.trpo(regulator(), rollouts=10), "rollouts is 10"),
+        (lambda: learning.trpo(regulator(), max_runs=10), "max_runs is 10"),
+        (lambda: learning.trpo(regulator(), target=[1, 2]), "target has shape"),
         (lambda: learning.trpo(regulator(), trace=2), "from 0 to 1"),
         (lambda: learning.reinforce(regulator(), form="all"), "cost-to-go"),
         (lambda: learning.trpo(returning(None)), "step returns None"),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from interruptions import counting_tunings
 from models import riccati, scalar
 from numpy.testing import assert_allclose
 from scipy.linalg import solve_continuous_are, solve_continuous_lyapunov, solve_discrete_lyapunov
@@ -18,6 +19,7 @@ from robustune.policies import Linear, LowRank
 from robustune.simplify import Eigenvectors, PastSteps
 from robustune.tuning.factored import factored
 
+FAST = rt.requirements.PoleDecay(0.5)
 METHODS = ["newton", "quasi-newton", "newton-cg"]
 
 
@@ -162,6 +164,37 @@ def test_the_curve_leaves_out_loops_that_a_short_duration_lets_go_unstable():
         curve.at_most(0)
 
 
+@pytest.mark.parametrize("follow", [simplify.sparse, simplify.low_rank])
+def test_a_path_goes_on_from_its_checkpoint(follow, monkeypatch, tmp_path):
+    problem, path = regulator(radius=1.1)[2], tmp_path / "kept"
+    tunings = counting_tunings(monkeypatch)
+    whole = follow(problem)
+    counting_tunings(monkeypatch, interrupted=3)
+    assert follow(problem, checkpoint=path).status.startswith("interrupted")
+    rest = counting_tunings(monkeypatch)
+    resumed = follow(problem, checkpoint=path)
+    assert len(rest) == len(tunings) - 2 and "went on from" in resumed.status
+    assert list(map(repr, resumed.results)) == list(map(repr, whole.results))
+    with pytest.raises(ValueError, match="differs in its cost"):
+        follow(problem.but(cost=rt.costs.Quadratic(2, 1)), checkpoint=path)
+
+
+def test_a_rank_that_misses_a_hard_requirement_is_left_out(tmp_path):
+    """Both modes are slow, and alike, so one direction of feedback cannot speed up both."""
+    problem = rt.Problem(
+        plants=rt.Plant.linear(-0.1 * np.eye(2), np.eye(2), dt=0),
+        policy=Linear(np.eye(2)),
+        cost=rt.costs.Quadratic(1, 1),
+        starts=np.eye(2),
+        requirements=FAST,
+    )
+    for _ in range(2):  # the second time, from the file
+        curve = simplify.low_rank(
+            problem, restarts=0, max_iterations=30, checkpoint=tmp_path / "kept"
+        )
+        assert curve.sizes.tolist() == [2] and curve.results[0].met
+
+
 def test_factored_derivatives_agree_with_rollouts():
     rng = np.random.default_rng(1)
     policy = LowRank(*(0.2 * rng.normal(size=shape) for shape in [(3, 2), (2, 1), (1, 4)]))
@@ -216,6 +249,9 @@ def test_a_low_rank_gain_stabilises_from_zero_and_grows_downhill():
         (lambda p: LowRank.of(p.policy.K, 3).grown(), "cannot grow"),
         (lambda p: p.but(policy=LowRank.of(p.policy.K.T, 1)), "transpose"),
         (lambda p: simplify.low_rank(p.but(policy=p.policy.bounded(K=(0, 1)))), "unbounded"),
+        (lambda p: simplify.sparse(p.but(cost=None, requirements=FAST)), "has no cost"),
+        (lambda p: simplify.sparse(p.but(combine="worst")), "sparse needs a summed cost"),
+        (lambda p: simplify.low_rank(p, rank=1), r"low_rank\(\) got an unexpected"),
         (
             lambda p: simplify.sparse(
                 scalar(2, backend="auto", policy=Linear(0).bounded(K=(0, 0.1)))

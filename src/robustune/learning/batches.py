@@ -10,7 +10,7 @@ import numpy as np
 
 from robustune.describing import inputs
 from robustune.learning.sampling import Record, Sampler, steps_of
-from robustune.learning.updates import Experience
+from robustune.learning.surrogate import Experience, Surrogate
 from robustune.plants.boxes import box_of
 from robustune.problem import Problem
 
@@ -22,9 +22,9 @@ _RUNAWAY = 10  # growth of both state and cost between the two halves of a run
 
 
 class Trial(NamedTuple):
-    experience: Experience
+    theta: np.ndarray
     costs: np.ndarray  # of each plant with no exploration, on draws that never change
-    steps: int  # that were used: fewer than all if the loop runs away
+    steps: int  # whose inputs were judged: fewer than all if the loop runs away
 
     @property
     def cost(self) -> float:
@@ -34,16 +34,17 @@ class Trial(NamedTuple):
 class Explorer(Sampler):
     """Each plant and scenario has one or more groups, each of a plain run and several noisy tries."""
 
-    def __init__(self, problem: Problem, batch: int, seed: int) -> None:
-        steps_of(problem)
+    def __init__(self, problem: Problem, who: str, batch: int, seed: int) -> None:
+        steps = steps_of(problem, who)
         if not len(problem.theta):
             raise ValueError("Every parameter of the policy is fixed. Use policy.free(name).")
         pairs, self.discount = problem._calm.weights.size, problem._calm.discount
         self.draws = math.ceil(_LEAST_GROUPS / pairs) if is_random(problem) else 1
         self.tries = max(math.ceil(inputs.count(batch, "batch", 2) / pairs / self.draws), 2)
-        super().__init__(problem, self.draws * (1 + self.tries))
+        super().__init__(problem, steps, self.draws * (1 + self.tries))
         self.rng = np.random.default_rng(inputs.count(seed, "seed", 0))
         self.plain_seeds, self.spent = self._seeds()[:, 0], 0
+        self.surrogate = Surrogate(self.wiring, self.cases, steps)  # of the latest trial
         self.hints = [box.exploration for box in map(box_of, problem.plants) if box]
 
     def _seeds(self) -> np.ndarray:
@@ -90,29 +91,30 @@ class Explorer(Sampler):
         epsilon = self.rng.normal(size=(self.steps, *self.weights.shape, len(sigma)))
         record = self.run(theta, epsilon * sigma * noisy[:, None], seeds)
         costs = self.totals(record)[:, ~noisy].sum(axis=1) / self.draws
-        steps = self.steps if whole else self.horizon(record)
+        early = self.steps if whole else self.horizon(record)
+        steps = min(
+            2 * early, self.steps
+        )  # judged by its own span, an input would gain by giving up
         record, sound = _mended(record, steps)
         if not sound[1].any():
             raise ValueError(
                 "The first step of every run gives NaN or overflows. Check the plant and the cost."
             )
 
-        def tried(x: np.ndarray) -> np.ndarray:
-            return x[:, :, noisy].reshape(len(x), -1, *x.shape[3:])
-
         def grouped(x: np.ndarray) -> np.ndarray:
-            return tried(x[: steps + 1]).reshape(steps + 1, -1, tries, *x.shape[3:])
+            return x[: steps + 1, :, noisy].reshape(steps + 1, -1, tries, *x.shape[3:])
 
         weights = sound * self.weights * noisy / (tries * self.draws)
-        shares, found = tried(weights * record.going)[:-1], np.zeros(tried(epsilon).shape[:2])
+        weights[early + (early == self.steps) :] = 0
+        shares, found = (weights * record.going)[:-1], np.zeros(epsilon.shape[:3])
         signals = np.concatenate([record.x, record.y, record.r], axis=-1)
-        found[:steps] = advantages(grouped(record.costs), grouped(signals), self.discount).reshape(
-            steps, -1
-        )
+        own = advantages(grouped(record.costs), grouped(signals), self.discount)
+        found[:steps, :, noisy] = own.reshape(steps, len(self.weights), -1)
         direct = self.direct_gradient(theta, record, weights * self.fades[:, None, None])
-        seen = tried(record.measured[:-1]), tried(record.r[:-1]), tried(epsilon)
-        batch = Experience(theta, sigma, *seen, shares * found, shares / shares.sum(), direct)
-        return Trial(batch, costs, steps)
+        seen = record.measured[:-1], record.r[:-1], epsilon
+        runs = Experience(*seen, shares * found, shares / shares.sum())
+        self.surrogate.given(theta, sigma, runs, direct)
+        return Trial(theta, costs, early)
 
 
 def is_random(problem: Problem) -> bool:

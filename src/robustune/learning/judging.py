@@ -13,6 +13,7 @@ from robustune.learning.batches import is_random
 from robustune.learning.sampling import Sampler, steps_of
 from robustune.policies import Policy
 from robustune.problem import Problem
+from robustune.tuning import Result
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +38,22 @@ class Episodes:
 
 
 def episodes(
-    problem: Problem, policy: Policy | None = None, *, runs: int | None = None, seed: int = 0
+    problem: Problem,
+    policy: Policy | Result | None = None,
+    *,
+    runs: int | None = None,
+    seed: int = 0,
 ) -> Episodes:
-    """Run each plant through each scenario with no exploration: once, or 32 times if anything is random."""
-    steps = steps_of(problem)
-    problem = problem if policy is None else problem.but(policy=policy)
+    """Run each plant through each scenario with no exploration: once, or 32 times if anything is random.
+
+    `policy`, or a result's, takes the place of the problem's own.
+    """
+    steps = steps_of(problem, "episodes")
+    if policy is not None:
+        problem = problem.but(policy=getattr(policy, "policy", policy))
     runs = (32 if is_random(problem) else 1) if runs is None else inputs.count(runs, "runs", 1)
     rng, plants = np.random.default_rng(inputs.count(seed, "seed", 0)), len(problem.plants)
-    with Sampler(problem, runs) as sampler, np.errstate(all="ignore"):
+    with Sampler(problem, steps, runs) as sampler, np.errstate(all="ignore"):
         seeds = rng.integers(2**53, size=sampler.cases.total)
         record = sampler.run(problem.theta, np.zeros((steps, plants, 1, 1)), seeds)
         costs = sampler.totals(record).reshape(plants, -1, runs)

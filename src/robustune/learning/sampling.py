@@ -58,9 +58,9 @@ class _Lanes(NamedTuple):
 class Sampler(contextlib.ExitStack):
     """Runs every scenario `copies` times on every plant. Copies stand next to each other."""
 
-    def __init__(self, problem: Problem, copies: int) -> None:
+    def __init__(self, problem: Problem, steps: int, copies: int) -> None:
         super().__init__()
-        objective, self.steps = problem._calm, steps_of(problem)
+        objective, self.steps = problem._calm, steps
         self.wiring = objective.wiring.watching(costs=True)  # whose executors are its own
         rows = np.arange(objective.cases.total).repeat(copies)
         self.cases, self.weights = objective.cases.taken(rows), objective.weights[:, rows]
@@ -133,19 +133,15 @@ class Sampler(contextlib.ExitStack):
         """Of costs that read the policy's parameters or memory, with every signal held as it was."""
         total = np.zeros(len(theta))
         for batch in self.wiring.batches:
-            if (
-                np.size(self.wiring.law.memory)
-                or _is_rewarded(batch.example)
-                or batch.sees_params
-            ):
+            if np.size(self.wiring.law.memory) or _is_rewarded(batch.example) or batch.sees_params:
                 each = [np.moveaxis(x[:, batch.places], 0, 2) for x in (counts, *record[2:])]
                 total += batch.bind(_direct, (theta,), self.cases, each, True)(steps=self.steps)
         return total
 
 
-def steps_of(problem: Problem) -> int:
+def steps_of(problem: Problem, who: str) -> int:
     if not isinstance(problem, Problem):
-        raise TypeError(f"This needs a Problem, but got a {type(problem).__name__}.")
+        raise TypeError(f"{who} needs a Problem, but got a {type(problem).__name__}.")
     inputs.require_64_bits()
     require_sampled(dict(zip(problem._calm.wiring.names, problem.plants, strict=True)))
     if problem._demands or problem.combine != "sum":

@@ -2,54 +2,74 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from robustune.describing import inputs
+from robustune.describing.files import Place
 from robustune.policies import Linear, LowRank
 from robustune.problem import Problem
-from robustune.simplify.tradeoff import Tradeoff, excess, is_sound, require_usable
-from robustune.tuning import Result, tune
+from robustune.simplify.path import Path, require_cost
+from robustune.simplify.tradeoff import Tradeoff, excess
 
 
 def low_rank(
-    problem: Problem, *, rank: int | None = None, within: float = 0, **options: Any
+    problem: Problem,
+    *,
+    max_rank: int | None = None,
+    within: float = 0,
+    method: str = "auto",
+    tolerance: float = 1e-12,
+    max_iterations: int | None = None,
+    restarts: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    checkpoint: Place | None = None,
 ) -> Tradeoff:
     """Tune the problem's `Linear` gain at rank 1, 2 and so on.
 
-    It stops at `rank`, or once the cost is `within` this share of the dense one. `options` go to
-    `tune`. Ctrl-C returns those found so far.
+    Args:
+        max_rank: By default the gain's own.
+        within: It stops once the cost is at most this share above the dense one.
+        method, tolerance, max_iterations, seed: Of each `tune`.
+        restarts: Of the first `tune`, which finds the dense policy.
+        progress: Whether a run longer than a second shows its progress, in a terminal.
+        checkpoint: A file that holds each finished tuning. If it exists, those are not done again.
+
+    Ctrl-C returns those found so far.
     """
-    policy = getattr(problem, "policy", None)
+    require_cost(problem, "low_rank")
+    policy = problem.policy
     if not isinstance(policy, Linear) or policy.K.ndim > 2 or not _only_K_is_free(problem):
         raise ValueError(
             "low_rank needs a Problem whose policy is one Linear gain, with all of K free and "
             "unbounded and its offsets fixed. For anything else, tune a policies.LowRank."
         )
-    most = min(*policy.K.shape, np.inf if rank is None else inputs.count(rank, "rank", 1))
+    cap = policy.K.size if max_rank is None else inputs.count(max_rank, "max_rank", 1)
     within, offsets = inputs.number(within, "within"), {"u0": policy.u0, "y0": policy.y0}
-    dense, found = require_usable(tune(problem, **options)), list[tuple[int, Result]]()
-    once: dict[str, Any] = {"restarts": 0} | options
-    with contextlib.suppress(KeyboardInterrupt):
-        for size in range(1, int(most) + 1):
-            starts = [LowRank.of(dense.policy.K, size, **offsets)]
-            if found:
-                starts.append(found[-1][1].policy.grown(_slope(problem, found[-1][1].policy.K)))
+    options = {
+        "method": method,
+        "tolerance": tolerance,
+        "max_iterations": max_iterations,
+        "seed": seed,
+    }
+    with Path(problem, "low_rank", options, restarts, progress, checkpoint) as path:
+        for rank in range(1, min(*policy.K.shape, cap) + 1):
+            starts = [LowRank.of(path.dense.policy.K, rank, **offsets)]
+            if path.found:
+                last = path.found[-1][1].policy
+                starts.append(last.grown(_slope(problem, last.K)))
             start = min(starts, key=lambda own: problem.evaluate(own.K.ravel(), order=0).value)
-            result = tune(problem.but(policy=start), **once)
-            if result.status.startswith("interrupted"):
-                break
-            if is_sound(result, dense):
-                tidy = LowRank.of(result.policy.K, size, **offsets)._but(
+            result = path.step(problem.but(policy=start), f"at rank {rank}")
+            if path.is_sound(result):
+                tidy = LowRank.of(result.policy.K, rank, **offsets)._but(
                     _ports=result.policy._ports
                 )
-                found.append((size, dataclasses.replace(result, policy=tidy)))
-                if excess(result.cost, dense) <= within + 1e-9:
+                path.found.append((rank, dataclasses.replace(result, policy=tidy)))
+                if excess(result.cost, path.dense) <= within + 1e-9:
                     break
-    return Tradeoff.of(found, "rank", dense)
+    return path.tradeoff("rank")
 
 
 def _slope(problem: Problem, K: np.ndarray) -> np.ndarray:

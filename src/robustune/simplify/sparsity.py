@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import dataclasses
 from typing import Any
 
@@ -11,52 +9,83 @@ import jax
 import numpy as np
 
 from robustune.describing import inputs
+from robustune.describing.files import Place
 from robustune.policies.parameters import Parameters
 from robustune.policies.policy import Rule
 from robustune.problem import Problem
-from robustune.simplify.tradeoff import Tradeoff, require_usable
-from robustune.tuning import Result, tune
+from robustune.simplify.path import Path, require_cost
+from robustune.simplify.tradeoff import Tradeoff
+from robustune.tuning import Result
+from robustune.tuning.journal import starting_at
 
 _PRICES = 2.0 ** np.arange(-20, 4)  # of a parameter, as a share of the dense cost
 _BISECTIONS = 8
 
 
-def sparse(problem: Problem, *, nonzeros: int | None = None, **options: Any) -> Tradeoff:
+def sparse(
+    problem: Problem,
+    *,
+    nonzeros: int | None = None,
+    method: str = "auto",
+    tolerance: float = 1e-12,
+    max_iterations: int | None = None,
+    restarts: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    checkpoint: Place | None = None,
+) -> Tradeoff:
     """Ever sparser policies, each tuned again with its zeros fixed and no penalty.
 
-    With `nonzeros`, it closes in on that many and stops there. `options` go to `tune`. Ctrl-C returns
-    those found so far.
+    Args:
+        nonzeros: A count of nonzero parameters to close in on, and to stop at.
+        method, tolerance, max_iterations, seed: Of each `tune`.
+        restarts: Of the first `tune`, which finds the dense policy.
+        progress: Whether a run longer than a second shows its progress, in a terminal.
+        checkpoint: A file that holds each finished tuning. If it exists, those are not done again.
+
+    Ctrl-C returns those found so far.
     """
+    require_cost(problem, "sparse")
+    if problem._demands or problem.combine != "sum":
+        raise ValueError(
+            "sparse needs a summed cost alone, but the problem has requirements, hard constraints or "
+            "combine='worst'. Choose the zeros without those, and then tune the result with them."
+        )
     wanted = 0 if nonzeros is None else inputs.count(nonzeros, "nonzeros", 0)
-    path = _Path(problem, options)
-    theta, cheaper = path.first, 0.0
-    with contextlib.suppress(KeyboardInterrupt):
+    options = {
+        "method": method,
+        "tolerance": tolerance,
+        "max_iterations": max_iterations,
+        "seed": seed,
+    }
+    with Path(problem, "sparse", options, restarts, progress, checkpoint) as path:
+        pruning = _Pruning(problem, path)
+        theta, cheaper = pruning.first, 0.0
         for price in _PRICES:
             if np.count_nonzero(theta) <= wanted:
                 break
-            following = path.priced(theta, price)
+            following = pruning.priced(theta, price)
             if np.count_nonzero(following) < wanted:
-                path.bisect(theta, cheaper, price, wanted)
+                pruning.bisect(theta, cheaper, price, wanted)
             theta, cheaper = following, price
-    return Tradeoff.of(list(path.found.values()), "nonzeros", path.dense)
+    return path.tradeoff("nonzeros")
 
 
-class _Path:
-    def __init__(self, problem: Problem, options: dict[str, Any]) -> None:
-        self.problem = problem
-        self.options: dict[str, Any] = options | {"restarts": 0}
-        self.dense = require_usable(tune(problem, **options))
-        self.first = Parameters(self.dense.policy).theta
-        self.found = {(self.first == 0).tobytes(): self._with_zeros_fixed(self.dense)}
+class _Pruning:
+    def __init__(self, problem: Problem, path: Path) -> None:
+        self.problem, self.path = problem, path
+        self.first, self.scale = Parameters(path.dense.policy).theta, abs(path.dense.cost) or 1
+        self.patterns = {(self.first == 0).tobytes()}
+        self._keep(path.dense)
 
     def priced(self, theta: np.ndarray, price: float) -> np.ndarray:
         """A step on price Σ log(|θ| + ε), which counts nonzeros whatever their units."""
         with np.errstate(divide="ignore"):
-            weights = price * (abs(self.dense.cost) or 1) / (abs(theta) + 0.01 * abs(self.first))
+            weights = price * self.scale / (abs(theta) + 0.01 * abs(self.first))
         theta = Parameters(self._tuned(theta, weights, tolerance=1e-3 * price).policy).theta
-        if (pattern := (theta == 0).tobytes()) not in self.found:
-            polished = self._tuned(theta, np.where(theta == 0, np.inf, 0))
-            self.found[pattern] = self._with_zeros_fixed(polished)
+        if (pattern := (theta == 0).tobytes()) not in self.patterns:
+            self.patterns.add(pattern)
+            self._keep(self._tuned(theta, np.where(theta == 0, np.inf, 0)))
         return theta
 
     def bisect(self, theta: np.ndarray, low: float, high: float, wanted: int) -> None:
@@ -67,15 +96,13 @@ class _Path:
             low, high = (price, high) if count > wanted else (low, price)
 
     def _tuned(self, theta: np.ndarray, l1: np.ndarray, **options: Any) -> Result:
-        """From θ, on the code that is already compiled."""
-        problem = copy.copy(self.problem)
-        problem._parameters = copy.copy(problem._parameters)
-        problem._parameters.theta = theta
-        return require_usable(tune(problem, l1=l1, **self.options | options))
+        label = f"from {np.count_nonzero(theta)} nonzero parameters"
+        return self.path.step(starting_at(self.problem, theta), label, l1=l1, **options)
 
-    def _with_zeros_fixed(self, result: Result) -> tuple[int, Result]:
+    def _keep(self, result: Result) -> None:
+        """With its zeros fixed."""
         policy, theta = result.policy, Parameters(result.policy).theta
         pairs = zip(policy._rules, jax.tree.leaves(policy.params), strict=True)
         rules = [Rule(rule.fixed | (leaf == 0), rule.low, rule.high) for rule, leaf in pairs]
-        count = int(np.count_nonzero(theta))
-        return count, dataclasses.replace(result, policy=policy._but(_rules=rules))
+        fixed = dataclasses.replace(result, policy=policy._but(_rules=rules))
+        self.path.found.append((int(np.count_nonzero(theta)), fixed))

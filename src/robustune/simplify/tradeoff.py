@@ -19,15 +19,7 @@ class Tradeoff:
     sizes: np.ndarray  #: each one's count of nonzero parameters, or its rank
     measure: str  #: which of those
     dense: Result  #: with no restriction
-
-    @staticmethod
-    def of(found: list[tuple[int, Result]], measure: str, dense: Result) -> Tradeoff:
-        """Without those that a simpler one beats, or that lose a stability that the dense one has."""
-        kept: list[tuple[int, Result]] = []
-        for size, result in sorted(found, key=lambda pair: (pair[0], pair[1].cost)):
-            if result.cost < (kept[-1][1].cost if kept else np.inf) and is_sound(result, dense):
-                kept.append((size, result))
-        return Tradeoff(tuple(r for _, r in kept), np.array([n for n, _ in kept]), measure, dense)
+    status: str  #: whether the path was followed to its end
 
     @property
     def costs(self) -> np.ndarray:
@@ -70,20 +62,8 @@ class Tradeoff:
         for size, result, more in zip(self.sizes, self.results, self.excess, strict=True):
             verdicts = f"{words[result.converged]:>9}  {words[result.stable]:>6}"
             rows.append(f"{size:8}  {result.cost:14.9g}  {more:z9.3%}  {verdicts}")
-        return "\n".join(rows)
+        return "\n".join([self.status[0].upper() + self.status[1:], *rows])
 
 
 def excess(cost: Any, dense: Result) -> Any:
     return (cost - dense.cost) / (abs(dense.cost) or 1)
-
-
-def is_sound(result: Result, dense: Result) -> bool:
-    return bool(result.cost < np.inf and (result.stable or not dense.stable))
-
-
-def require_usable(dense: Result) -> Result:
-    if dense.status.startswith("interrupted"):
-        raise KeyboardInterrupt
-    if not np.isfinite(dense.cost):
-        raise ValueError(f"There is no policy to simplify, since tuning ended as: {dense.status}.")
-    return dense

@@ -113,13 +113,15 @@ class Demonstrations:
 
 def _rows(given: Any, name: str, count: int | None, size: int, noun: str) -> np.ndarray:
     rows = inputs.array(given, name)
-    rows = rows.reshape(-1, 1) if size == 1 and rows.ndim < 2 else rows
+    rows = rows.reshape(-1, size) if rows.ndim < 2 and size in (1, rows.size) else rows
     if rows.ndim != 2 or rows.shape[1] != size or not rows.size or count not in (None, len(rows)):
+        turned = rows.ndim == 2 and len(rows) == size != rows.shape[1]
         short = count is not None and len(rows) == count - 1
         raise ValueError(
             f"{name} has shape {rows.shape}, but it needs a row for each demonstration"
             f"{f' ({count})' * bool(count)}, with {counted(size, noun)}."
             f"{' From a simulation, give x[:-1] as the states.' * short}"
+            f"{' Try its transpose.' * turned}"
         )
     return rows
 

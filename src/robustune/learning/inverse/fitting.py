@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robustune.describing import inputs
+from robustune.describing.files import Place
 from robustune.describing.inputs import counted
 from robustune.learning.inverse.demonstrations import Demonstrations
 from robustune.learning.inverse.inner import Inner, inner, response
@@ -20,6 +21,8 @@ from robustune.learning.inverse.unknowns import Unknowns
 from robustune.policies.policy import shown
 from robustune.problem import Problem
 from robustune.tuning import Result
+from robustune.tuning.checkpoints import Checkpoint
+from robustune.tuning.progress import Progress
 
 _UNSEEN = 1e-7  # a change in the residuals, for a change of a parameter's own size
 _EXACT = 1e-7  # a misfit that the inner tuning's own error could explain
@@ -28,13 +31,14 @@ _VAGUE = 0.5  # a standard error, as a share of that size
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
+    """What `fit_cost` returns."""
+
     cost: Any  #: of the kind given
     terminal: Any
     policy: Any  #: optimal for them
     params: dict[str, np.ndarray]  #: each array of the costs, by name
-    errors: dict[
-        str, np.ndarray
-    ]  #: their standard errors: 0 if kept, infinite if the data say nothing
+    #: Their standard errors: 0 if kept, and infinite if the data say nothing.
+    errors: dict[str, np.ndarray]
     unidentified: tuple[str, ...]  #: the entries that the data leave open, the overall scale apart
     misfit: float  #: the RMS residual, as a share of the data's RMS
     converged: bool
@@ -44,6 +48,7 @@ class Fitted:
 
     @property
     def identified(self) -> bool:
+        """Whether the data settle every entry."""
         return not self.unidentified
 
     def __repr__(self) -> str:
@@ -67,9 +72,11 @@ def fit_cost(
     references: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     plant: int = 0,
-    fixed: str | Iterable[str] = (),
+    fixed: str | Iterable[str] | None = None,
     bounds: Mapping[str, Any] | None = None,
     max_iterations: int = 200,
+    progress: bool = True,
+    checkpoint: Place | None = None,
 ) -> Fitted:
     """The cost whose optimal policy best reproduces what was demonstrated at the `states`.
 
@@ -84,6 +91,9 @@ def fit_cost(
         plant: The number of the one that they were made on.
         fixed: Names to keep as guessed, such as "R" or "Q[0]".
         bounds: `(low, high)` by name.
+        max_iterations: Each tunes the policy once.
+        progress: Whether a run longer than a second shows its progress, in a terminal.
+        checkpoint: A file that holds the best fit so far. If it exists, the search goes on from it.
 
     Ctrl-C ends the search and returns the best fit so far.
     """
@@ -95,22 +105,34 @@ def fit_cost(
             "requirements, constraints or combine='worst'."
         )
     most = inputs.count(max_iterations, "max_iterations", 1)
-    unknowns = Unknowns(problem._given, fixed, bounds or {})
+    unknowns = Unknowns(problem._given, fixed, bounds)
     targets = {"actions": actions, "next_states": next_states, "costs": costs}
     data = Demonstrations(problem, plant, states, targets, times, references, weights)
     level = inner(problem, unknowns, data.valued)
     anchor = None if costs is not None else _anchor(unknowns, level)
     if anchor is not None:
         unknowns.free[anchor] = False
-    with np.errstate(all="ignore"):
-        outer, status = (
-            _Outer(unknowns, level, data, problem.theta),
-            "interrupted: this is the best fit so far",
+    given = {kind: data.targets.get(kind) for kind in targets}
+    given |= {"states": data.states, "demonstrations' weights": data.weights}
+    given |= {
+        "times": times,
+        "references": references,
+        "plant": plant,
+        "fixed": fixed,
+        "bounds": bounds,
+    }
+    kept = Checkpoint(checkpoint, "fit_cost", problem=problem, **given)
+    status = "interrupted: this is the best fit so far"
+    with np.errstate(all="ignore"), Progress(progress) as line:
+        outer = _Outer(
+            unknowns, level, data, **{"r": unknowns.guess, "theta": problem.theta} | kept.saved
         )
         with contextlib.suppress(KeyboardInterrupt):
-            status = outer.search(most)
+            status = outer.search(most, line, kept)
+        kept.write(r=outer.best.r, theta=outer.best.theta)
         best, (errors, left_open) = outer.best, outer.uncertainty()
     misfit = float(np.linalg.norm(best.residuals) / np.sqrt(len(data.targets)))
+    findings = _findings(unknowns, errors, left_open, anchor, misfit, best.result)
     return Fitted(
         **unknowns.costs_at(best.r),
         policy=problem.policy_at(best.theta),
@@ -120,7 +142,7 @@ def fit_cost(
         misfit=misfit,
         converged=status == "converged",
         stable=best.result.stable,
-        status=status + _findings(unknowns, errors, left_open, anchor, misfit, best.result),
+        status=status + findings + kept.remark,
         iterations=outer.evaluations,
     )
 
@@ -150,10 +172,15 @@ class _Outer:
     """Levenberg and Marquardt's method. Each tuning begins from the policy of the best fit so far."""
 
     def __init__(
-        self, unknowns: Unknowns, level: Inner, data: Demonstrations, theta: np.ndarray
+        self,
+        unknowns: Unknowns,
+        level: Inner,
+        data: Demonstrations,
+        r: np.ndarray,
+        theta: np.ndarray,
     ) -> None:
         self.unknowns, self.level, self.data, self.evaluations = unknowns, level, data, 0
-        self._accept(self._solved(unknowns.guess, theta))
+        self._accept(self._solved(r, theta))
 
     def _solved(self, r: np.ndarray, theta: np.ndarray) -> _Point:
         self.evaluations += 1
@@ -181,9 +208,14 @@ class _Outer:
     def _step(self, damping: float) -> Step:
         return damped_step(self.unknowns, self.best.r, self.best.residuals, self.slopes, damping)
 
-    def search(self, most: int) -> str:
+    def search(self, most: int, line: Progress, kept: Checkpoint) -> str:
         damping = 0.01
         while self.unknowns.free.any() and (size := np.linalg.norm(self.best.residuals)) > 1e-11:
+            line.show(
+                f"Fitting: iteration {self.evaluations}, misfit {size:.3g}. Ctrl-C keeps the best so far."
+            )
+            if kept.is_due:
+                kept.write(r=self.best.r, theta=self.best.theta)
             step, share = self._step(damping), 0.0
             if step.gain < 1e-8 or damping > 1e20:
                 settled = size < _EXACT or self._step(1).gain < 1e-6

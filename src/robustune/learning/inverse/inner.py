@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +19,7 @@ from robustune.problem.expectation import Averages
 from robustune.problem.wiring import example_step
 from robustune.tuning import Result, tune
 from robustune.tuning.infinite import holding_offsets
+from robustune.tuning.journal import starting_at
 
 
 class Values(NamedTuple):
@@ -134,9 +134,7 @@ class _BySweeps:
         self.size, self.free = len(problem.theta), unknowns.free
 
     def _holding(self, theta: np.ndarray, r: np.ndarray) -> Problem:
-        problem, both = copy.copy(self.joint), np.append(theta, r)
-        problem._parameters = copy.copy(problem._parameters)
-        problem._parameters.theta = both
+        problem = starting_at(self.joint, both := np.append(theta, r))
         problem._objective = problem._objective.holding(np.arange(len(both)) >= self.size, both)
         problem._averages = problem._averages and Averages(problem._objective)
         return problem

@@ -13,9 +13,7 @@ import numpy as np
 
 from robustune.learning.inverse.unknowns import Unknowns
 
-_LEAST_GAP = (
-    1e-10  # between the barrier's answer and the true one, as a share of the squared residual
-)
+_LEAST_GAP = 1e-10  # from the barrier's answer to the true one, over the squared residual
 
 
 class Step(NamedTuple):

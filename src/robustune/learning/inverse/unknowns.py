@@ -34,7 +34,11 @@ class Slot(NamedTuple):
 class Unknowns:
     """A symmetric matrix gives r its lower triangle."""
 
-    def __init__(self, given: Mapping[str, Any], fixed: Any, bounds: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], fixed: Any, bounds: Any) -> None:
+        if not isinstance(bounds, Mapping | None):
+            raise TypeError(
+                f"bounds is {bounds!r}, but it must be by name, as in {{'Q': (0, 10)}}."
+            )
         self.slots: list[Slot] = []
         self.guess, self.names = np.zeros(0), list[str]()
         self._costs: dict[str, Cost | None] = {}
@@ -48,9 +52,9 @@ class Unknowns:
         self.high = -self.low
         for slot in self.slots:
             self.low[slot.places] = 0 if slot.is_weight and not slot.is_matrix else -np.inf
-        for name in [fixed] if isinstance(fixed, str) else fixed:
+        for name in [fixed] if isinstance(fixed, str) else () if fixed is None else fixed:
             self.free[self._places(name, "fixed")] = False
-        for name, pair in bounds.items():
+        for name, pair in (bounds or {}).items():
             places, label = self._places(name, "bounds"), f"bounds[{name!r}]"
             low, high = (inputs.array(x, label, infinite=True) for x in inputs.limits(pair, label))
             if {low.shape, high.shape} - {(), np.shape(places)}:
