@@ -4,7 +4,6 @@ python benchmarks/grids.py speed | options | critics | improve [kind ...] | cell
 """
 
 import itertools
-import math
 import os
 import runpy
 import sys
@@ -18,6 +17,7 @@ os.environ["ROBUSTUNE_CACHE"] = cache.name  # so that the first call is cold
 
 import jax.numpy as jnp
 import numpy as np
+from calls.bellman import random_actions
 
 import robustune as rt
 from robustune import bellman, policies
@@ -61,34 +61,6 @@ def row(*entries):
         "|",
         flush=True,
     )
-
-
-def random_actions(n, sweeps):
-    """Value iteration in place, trying one random input beside the present one."""
-    np.random.seed(0)
-    V, U = np.zeros((n, n)), np.zeros((n, n))
-    per_angle, per_rate = (n - 1) / (2 * np.pi), (n - 1) / 24
-    for _ in range(sweeps):
-        for i in range(n - 1):
-            angle = i / per_angle
-            gravity, cost = 4.905 * math.sin(angle), 0.0005 * (angle - np.pi) ** 2
-            for j in range(n):
-                rate, best = j / per_rate - 12, 1e300
-                for u in (U[i, j], np.random.uniform(-6, 6)):
-                    turn = (u - gravity) / 0.3342
-                    p = (angle + 0.01 * rate + 0.00005 * turn) * per_angle
-                    p += (n - 1) * ((p < 0) - (p >= n - 1))
-                    q = min(max((rate + 0.01 * turn + 12) * per_rate, 0), n - 1)
-                    a, b = min(int(p), n - 2), min(int(q), n - 2)
-                    low = V[a, b] + (q - b) * (V[a, b + 1] - V[a, b])
-                    high = V[a + 1, b] + (q - b) * (V[a + 1, b + 1] - V[a + 1, b])
-                    Q = cost + 0.005 * u * u + low + (p - a) * (high - low)
-                    if best > Q:
-                        best, U[i, j] = Q, u
-                V[i, j] = best
-            if i == 0:
-                V[n - 1] = V[0]
-    return U[:-1]
 
 
 def speed():
@@ -166,7 +138,7 @@ def improve(*kinds):
         grid = value(problem.but(policy=solve(401, plant, cost, limits).policy))
         for kind in kinds or ("nearest", "blend", *bellman.critics.KINDS):
             found, seconds = timed(bellman.improve, problem, kind, limits=limits, **box)
-            row(top, kind, found.history[0].cost / grid, found.cost / grid, seconds)
+            row(top, kind, found.trials[0].cost / grid, found.cost / grid, seconds)
 
 
 def cells(*numbers):
@@ -174,15 +146,13 @@ def cells(*numbers):
     guide = solve().policy
     grid = value(pendulum(guide, unseen, 10))
     tree = policies.Tree(origin=[np.pi, 0], periods=[2 * np.pi, None], limits=LIMITS)
-    guided = [{}, {"cells": 25}, {"cells": 25, "oblique": False}]
+    guided = [{}, {"max_cells": 25}, {"max_cells": 25, "oblique": False}]
     alone = [{}, {"durations": 1}, {"replacements": 0}, {"oblique": False}]
     cases = [*({**given, "guide": guide} for given in guided), *alone]
     for i in map(int, numbers or range(len(cases))):
         found, seconds = timed(bellman.adaptive_cells, pendulum(tree, starts, 10), **cases[i])
         ratio = value(pendulum(found.policy, unseen, 10)) / grid
-        row(
-            i, str(cases[i])[:44], found.history[-1].parameters, ratio, found.result.stable, seconds
-        )
+        row(i, str(cases[i])[:44], found.trials[-1].parameters, ratio, found.stable, seconds)
 
 
 def grow():

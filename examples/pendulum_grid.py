@@ -21,9 +21,7 @@ def main():
     starts = np.random.default_rng(0).uniform([-2.5, -7], [5.5, 7], (300, 2))
     tree = rt.policies.Tree(origin=TOP, limits=LIMITS)
     problem = rt.Problem(plants=[PLANT], policy=tree, cost=COST, starts=starts, duration=8)
-    cells = rt.bellman.adaptive_cells(
-        problem, guide=solution.policy, rounds=4, max_iterations=1
-    ).policy
+    cells = rt.bellman.adaptive_cells(problem, guide=solution, rounds=4, max_iterations=1).policy
 
     errors = np.stack(np.meshgrid(ANGLES, RATES, indexing="ij"), axis=-1) - TOP
     numbers = np.zeros(errors.shape[:2], int)

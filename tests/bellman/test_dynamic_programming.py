@@ -10,7 +10,9 @@ from scipy.interpolate import interpn
 
 import robustune as rt
 from robustune.bellman import dynamic_programming
+from robustune.bellman.backups import Level
 from robustune.planning import ddp
+from robustune.tuning.checkpoints import Checkpoint
 
 UNIT = rt.costs.Quadratic(1, 1)
 LINE = np.linspace(-3, 3, 61)
@@ -196,6 +198,29 @@ def test_a_plant_that_native_code_lacks_runs_on_xla():
 def test_a_seed_repeats():
     again = dynamic_programming(PLANT, COST, grid=points(41), limits=LIMITS, periodic=0)
     assert_array_equal(again.policy.u, solved(41).policy.u)
+
+
+@pytest.mark.parametrize("gains", [[1], [0.5, 1.5]])
+def test_sweeps_go_on_from_a_checkpoint(gains, monkeypatch, tmp_path):
+    plants, path = [rt.Plant.linear(0.9, b, dt=1) for b in gains], tmp_path / "kept"
+    given = {"grid": [LINE], "limits": (-3, 3), "levels": 2, "tolerance": 1e-5}
+    whole, improve = dynamic_programming(plants, UNIT, **given), Level.improve
+
+    def interrupting(level, share):
+        if level.hold == 1 and level.sweeps > 4:
+            raise KeyboardInterrupt
+        improve(level, share)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Checkpoint, "is_due", True)
+        patch.setattr(Level, "improve", interrupting)
+        dynamic_programming(plants, UNIT, checkpoint=path, **given)
+    resumed = dynamic_programming(plants, UNIT, checkpoint=path, seed=1, **given)
+    done = 3 + sum(each.points < 61 for each in whole.history)
+    assert resumed.history[:done] == whole.history[:done] and "went on from" in resumed.status
+    assert_allclose(resumed.values, whole.values, rtol=0.02, atol=1e-6)
+    with pytest.raises(ValueError, match="differs in its grid"):
+        dynamic_programming(plants, UNIT, checkpoint=path, **given | {"grid": [2 * LINE]})
 
 
 def test_memory_is_linear_and_as_estimated():

@@ -1,12 +1,14 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from interruptions import counting_tunings
 from numpy.testing import assert_allclose
 from pendulums import LIMITS, cost_of, problem, solved
 
 import robustune as rt
 from robustune import bellman
 from robustune.bellman.cutting import Wishes
+from robustune.bellman.grower import Grower
 from robustune.bellman.partition import Node, reshaped
 from robustune.policies import Features, Network, Radial, Tree
 
@@ -19,7 +21,7 @@ def test_cells_match_the_grid_with_a_hundredth_of_its_numbers(tmp_path):
     )
     options = {"rounds": 2, "replacements": 0, "max_iterations": 1}
     found = bellman.adaptive_cells(problem(tree, starts, 10), guide=grid, **options)
-    assert found.history[-1].parameters < grid.u.size / 100
+    assert found.trials[-1].parameters < grid.u.size / 100
     assert cost_of(found.policy, unseen, 10) < 1.05 * cost_of(grid, unseen, 10)
     rt.export_c(found.policy, tmp_path)
 
@@ -45,22 +47,40 @@ def scalar(policy):
     )
 
 
-def test_cells_grow_without_a_guide():
-    found = bellman.adaptive_cells(scalar(Tree(origin=0)), cells=6, rounds=4, durations=2)
+def test_cells_grow_without_a_guide_and_go_on_after_ctrl_c(monkeypatch, tmp_path):
+    given = {"max_cells": 6, "rounds": 4, "durations": 2, "checkpoint": tmp_path / "kept"}
+    grown, calls = Grower.grown, []
+
+    def counted(*args):
+        calls.append(args)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return grown(*args)
+
+    monkeypatch.setattr(Grower, "grown", counted)
+    first = bellman.adaptive_cells(scalar(Tree(origin=0)), **given)
+    assert first.status.startswith("interrupted") and first.cost < first.trials[0].cost
+    found = bellman.adaptive_cells(scalar(Tree(origin=0)), **given)
+    assert len(calls) == 5 and found.trials[:3] == first.trials[:3]
     assert found.policy.shape == (6,)
     assert found.cost < 0.03 * rt.tune(scalar(rt.policies.Linear(0))).cost
 
 
-def test_the_missing_feature_is_found():
-    found = bellman.grow(scalar(Features(0)), additions=1)
+def test_the_missing_feature_is_found_after_ctrl_c(monkeypatch, tmp_path):
+    given = {"max_additions": 1, "checkpoint": tmp_path / "kept"}
+    tunings = counting_tunings(monkeypatch, interrupted=2)
+    first = bellman.grow(scalar(Features(0)), **given)
+    assert first.policy.names == ["e0"] and not first.converged
+    found = bellman.grow(scalar(Features(0)), **given)
+    assert len(tunings) == 3 and isinstance(found, rt.tuning.Result)
     assert found.policy.names == ["e0", "sin(e0)"]
     assert_allclose(found.policy.K, [[0, 2]], atol=1e-6)
 
 
 @pytest.mark.parametrize("policy", [Network((1, 1, 1)), Radial([-1, 1], 1, K=0)], ids=repr)
 def test_hidden_units_are_added(policy):
-    found = bellman.grow(scalar(policy), additions=1, max_iterations=20)
-    first, last = found.history[0], found.history[-1]
+    found = bellman.grow(scalar(policy), max_additions=1, max_iterations=20)
+    first, last = found.trials[0], found.trials[-1]
     assert last.parameters > first.parameters
     assert found.cost < 0.7 * first.cost
 

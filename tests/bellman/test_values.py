@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from interruptions import counting_tunings
 from numpy.testing import assert_allclose
 from scipy.linalg import solve_discrete_lyapunov
 
@@ -30,14 +31,14 @@ def own_values(K, gain, discount):
     ("kind", "basis"), [("hdp", "radial"), ("addhp", "network"), ("GDHP", "network")]
 )
 def test_critics_recover_the_riccati_value(kind, basis):
-    options = {"basis": basis, "epochs": 15, "limits": (-3, 3)}
+    options = {"basis": basis, "max_epochs": 15, "limits": (-3, 3)}
     critic = bellman.critic(linear(), kind, region=(-1, 1), **options)
     assert_allclose(critic.value(X), quadratic(RICCATI), rtol=0.01, atol=0.01)
 
 
 def test_a_critic_for_each_plant_with_a_discount():
     problem = linear([2, 1], (1, 2), discount=0.9, weights=[1, 3])
-    critic = bellman.critic(problem, "dhp", region=(-1, 1), lookahead=1, epochs=10, samples=600)
+    critic = bellman.critic(problem, "dhp", region=(-1, 1), lookahead=1, max_epochs=10, samples=600)
     each = [own_values([2, 1], gain, 0.9) for gain in (1, 2)]
     assert_allclose(critic.value(X, plant=1), each[1], rtol=0.01, atol=0.01)
     assert_allclose(critic.value(X), each[0] + 3 * each[1], rtol=0.01, atol=0.03)
@@ -47,6 +48,12 @@ def test_a_critic_for_each_plant_with_a_discount():
 def test_a_library_is_exact_for_a_linear_loop(blend):
     library = bellman.library(linear([2, 1], (1, 2), discount=0.9), blend=blend, size=50)
     assert_allclose(library.value(X, plant=1), own_values([2, 1], 2, 0.9), rtol=1e-8)
+
+
+def test_a_library_looks_past_a_short_duration_and_refuses_a_loop_that_runs_away():
+    assert_allclose(bellman.library(linear(duration=0.5)).value(X), quadratic(RICCATI), rtol=1e-6)
+    with pytest.raises(ValueError, match=r"Every run of plants.0. diverges"):
+        bellman.library(linear([-1, 0], duration=5))
 
 
 def test_a_library_follows_a_nonlinear_loop_round_a_periodic_state():
@@ -85,8 +92,24 @@ def test_global_steps_escape_a_minimum_that_tune_stays_in():
     grid = rt.dynamic_programming(plant, wells, grid=[np.linspace(-1, 4, 201)], limits=(-2, 2))
     best = problem.but(policy=grid.policy).evaluate(order=0).value
     found = bellman.improve(problem, "nearest", region=(-1, 4), limits=(-2, 2), rounds=1)
-    assert found.history[0].cost > 4 * best
+    assert found.trials[0].cost > 4 * best
     assert found.cost < 1.05 * best
+
+
+def test_global_steps_go_on_from_a_checkpoint(monkeypatch, tmp_path):
+    problem, path = linear([3, 1], duration=10), tmp_path / "kept"
+    given = {"region": (-1, 1), "limits": (-3, 3), "rounds": 1, "steps": 2, "max_iterations": 1}
+    given |= {"values": "hdp", "units": 8, "samples": 100, "max_epochs": 0, "checkpoint": path}
+    counting_tunings(monkeypatch, interrupted=2)
+    first = bellman.improve(problem, **given)
+    assert first.status.startswith("interrupted") and len(first.trials) == 1
+    rest = counting_tunings(monkeypatch)
+    monkeypatch.setattr(bellman.alternation.GlobalStep, "__call__", None)  # both are in the file
+    resumed = bellman.improve(problem, **given)
+    assert len(rest) == 1 and resumed.trials[:1] == first.trials
+    assert resumed.cost < first.trials[0].cost
+    with pytest.raises(ValueError, match="differs in its region"):
+        bellman.improve(problem, **given | {"region": (-2, 2)})
 
 
 @pytest.mark.parametrize(
@@ -96,6 +119,7 @@ def test_global_steps_escape_a_minimum_that_tune_stays_in():
         ({"K": [-1, 0]}, {}, "never settles"),
         ({"policy": rt.policies.Sequence(np.zeros(5)), "duration": 0.5}, {}, "depends on time"),
         ({}, {"kind": "adhdp"}, "limits is None"),
+        ({}, {"seed": -1}, "seed is -1"),
         ({}, {"kind": "td"}, "kind is 'td'"),
         ({}, {"region": (1, -1)}, "each low below its high"),
         ({}, {"periodic": [2]}, "from 0 to 1"),

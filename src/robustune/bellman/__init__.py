@@ -7,7 +7,7 @@ from robustune.bellman.factoring import Groups, independent_groups
 from robustune.bellman.growth import grow
 from robustune.bellman.programming import GridSolution, dynamic_programming
 from robustune.bellman.quadratics import Library, library
-from robustune.bellman.search import Search
+from robustune.bellman.search import Search, Trial
 
 __all__ = [
     "Critic",
@@ -15,6 +15,7 @@ __all__ = [
     "Groups",
     "Library",
     "Search",
+    "Trial",
     "adaptive_cells",
     "critic",
     "dynamic_programming",

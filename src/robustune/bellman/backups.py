@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,7 +50,14 @@ class Backups:
 
     @cached_property
     def evaluation(self) -> compiler.Program:
-        return compiler.compile(self._swept, (None, None, None, None, 0, 0))
+        identity = Backups._swept, self.outside is None
+        return compiler.compile(self._swept, (None, None, None, None, 0, 0), identity=identity)
+
+    @property
+    def identity(self) -> Hashable:
+        """All that `improved` compiles in."""
+        axes = ((axis.points.tobytes(), axis.periodic) for axis in self.axes)
+        return *axes, np.array(self.limits).tobytes(), self.outside, self.order, self.actions
 
     def _later(self, lattice: Lattice, V: Array, place: Place) -> Array:
         later = lattice.blend(V, place)
@@ -193,7 +200,10 @@ class Level:
         fade, rows = stage.discount**hold, (self.x, self.u, rng.random(self.u.shape))
         self._tables = self._table.ravel(), self._slopes.reshape(-1, len(axes)), self._draws
         self._choose = stage.bind(
-            backups.improved, (*self._tables, self.drift, 0, sizes, hold, fade), rows
+            backups.improved,
+            (*self._tables, self.drift, 0, sizes, hold, fade),
+            rows,
+            alike=backups.identity,
         )
         self._evaluate = backups.evaluation.bind(0, 0, sizes, fade, self._table, self._moves)
 

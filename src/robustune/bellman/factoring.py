@@ -14,6 +14,7 @@ import numpy as np
 from robustune.bellman.region import Region
 from robustune.describing import inputs
 from robustune.policies import Policy
+from robustune.tuning import Result
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Groups:
 
 
 def independent_groups(
-    function: Policy | Callable[[np.ndarray], Any],
+    function: Policy | Result | Callable[[np.ndarray], Any],
     *,
     region: Any,
     tolerance: float = 1e-3,
@@ -45,15 +46,20 @@ def independent_groups(
 ) -> Groups:
     """Split the arguments into groups that do not interact within `region`, `(lows, highs)`.
 
-    `function` is a tuned policy with no memory, or takes an array with a row for each point, as a
-    solution's `value` does. Shares of variance up to `tolerance` count as nothing.
+    `function` is a tuned policy with no memory, or a result that has one. Or it takes an array with
+    a row for each point, as a solution's `value` does; `region` then needs a side for each argument.
+    Shares of variance up to `tolerance` count as nothing.
     """
     size = max(map(np.size, inputs.limits(region, "region")))
+    function = function if isinstance(function, Policy) else getattr(function, "policy", function)
     if isinstance(function, Policy):
         size, function = function.ny or 0, as_function(function)
     elif not callable(function):
         raise TypeError(f"function is {function!r}, but it must be a policy or a function.")
-    box, rng = Region.of(region, size, of="argument"), np.random.default_rng(seed)
+    box, rng = (
+        Region.of(region, size, of="argument"),
+        np.random.default_rng(inputs.count(seed, "seed", 0)),
+    )
     samples, tolerance = inputs.count(samples, "samples", 16), inputs.number(tolerance, "tolerance")
     here, there = box.drawn(samples, rng), box.drawn(samples, rng)
 

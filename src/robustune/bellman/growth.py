@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robustune.bellman.search import Search, Trial
+from robustune.bellman.search import Search, Searcher
 from robustune.bellman.stage import Stage, steps_of
 from robustune.bellman.visits import surveyor, wanted
 from robustune.describing import inputs
+from robustune.describing.files import Place
 from robustune.policies import Features, Network, Policy, Radial
 from robustune.policies.features import FUNCTIONS, evaluated
 from robustune.policies.policy import shown
 from robustune.problem import Problem
-from robustune.tuning import tune
 
 _DRAWN = 200
 _MOST_VISITS = 4000
@@ -148,26 +148,43 @@ def _ranked(offers: Offers, change: np.ndarray, weight: np.ndarray) -> Iterator[
         basis = values[best, :, None] / np.sqrt(new[best])
 
 
+def _candidates(problem: Problem, rng: np.random.Generator) -> Iterator[Candidate]:
+    """Best first, for the problem's policy."""
+    policy, starts, weights = problem.policy, problem._objective.starts, problem._objective.weights
+    sweep = surveyor(Stage.of(problem, "grow"), steps_of(problem, "grow"), len(starts))
+    seen = wanted(sweep, sweep(policy.params, starts), weights, getattr(policy, "limits", None))
+    rows = rng.permutation(len(seen.y))[:_MOST_VISITS]
+    with np.errstate(all="ignore"):
+        offers = _KINDS[type(policy)](policy, seen.y[rows], rng)
+    return _ranked(offers, (seen.u - seen.taken)[rows], seen.weight[rows])
+
+
 def grow(
     problem: Problem,
     *,
-    additions: int = 5,
-    tries: int = 3,
-    gain: float = 1e-3,
+    tolerance: float = 1e-3,
+    max_additions: int = 5,
+    max_failures: int = 3,
     max_iterations: int = 50,
     seed: int = 0,
+    progress: bool = True,
+    checkpoint: Place | None = None,
 ) -> Search:
     """Add terms to a `Features` policy, hidden units to a `Network` or centres to a `Radial`.
 
     Args:
-        additions: The most to add.
-        tries: It stops once so many of the best candidates in a row have failed their test.
-        gain: The test: after tuning, the cost must have fallen by this share.
+        tolerance: An addition stays if, after tuning, the cost has fallen by more than this share.
+        max_additions: The most that stay.
+        max_failures: It stops once so many of the best candidates in a row have not stayed.
         max_iterations: Of each `tune`.
+        seed: Of the random units.
+        progress: Whether a run longer than a second shows its progress, in a terminal.
+        checkpoint: A file that holds each finished tuning. If it exists, those are not done again.
+
+    Ctrl-C ends the search and returns the best policy so far.
     """
     Stage.of(problem, "grow")
-    offered, rng = _KINDS.get(type(problem.policy)), np.random.default_rng(seed)
-    if offered is None:
+    if type(problem.policy) not in _KINDS:
         raise TypeError(
             f"The policy is a {type(problem.policy).__name__}, but grow needs policies.Features, "
             "Network or Radial. For cells, use adaptive_cells."
@@ -176,30 +193,20 @@ def grow(
         raise ValueError(
             "grow changes the parameters' shapes, so a mask or bound must be one number."
         )
-    additions, tries = inputs.count(additions, "additions", 0), inputs.count(tries, "tries", 1)
-    gain, rules = inputs.number(gain, "gain"), problem.policy._rules
-    best = tune(problem, max_iterations=max_iterations, progress=False)
-    history = [Trial("tune", best.cost, len(problem.theta), True)]
-    for _ in range(additions):
-        now = problem.but(policy=best.policy)
-        starts, weights = now._objective.starts, now._objective.weights
-        sweep = surveyor(Stage.of(now, "grow"), steps_of(now, "grow"), len(starts))
-        seen = wanted(
-            sweep, sweep(best.policy.params, starts), weights, getattr(best.policy, "limits", None)
-        )
-        rows = rng.permutation(len(seen.y))[:_MOST_VISITS]
-        with np.errstate(all="ignore"):
-            offers = offered(best.policy, seen.y[rows], rng)
-        for candidate in itertools.islice(
-            _ranked(offers, (seen.u - seen.taken)[rows], seen.weight[rows]), tries
-        ):
-            larger = problem.but(policy=candidate.make()._but(_rules=rules))
-            tuned = tune(larger, max_iterations=max_iterations, progress=False)
-            kept = tuned.cost < best.cost - gain * abs(best.cost)
-            history.append(Trial(candidate.name, tuned.cost, len(larger.theta), kept))
-            if kept:
-                best = tuned
+    additions = inputs.count(max_additions, "max_additions", 0)
+    tries, rules = inputs.count(max_failures, "max_failures", 1), problem.policy._rules
+    tolerance = inputs.number(tolerance, "tolerance")
+    reason = "stopped: the limit on additions was reached"
+    with Searcher("grow", max_iterations, seed, progress, checkpoint, problem=problem) as search:
+        search.attempt("the start", problem)
+        for i in range(additions):
+            assert search.best
+            candidates = _candidates(problem.but(policy=search.best.policy), search.random(i))
+            for candidate in itertools.islice(candidates, tries):
+                larger = problem.but(policy=candidate.make()._but(_rules=rules))
+                if search.attempt(candidate.name, larger, tolerance):
+                    break
+            else:
+                reason = "finished: no further addition pays"
                 break
-        else:
-            break
-    return Search(best, tuple(history))
+    return search.result(reason)

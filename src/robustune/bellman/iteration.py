@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robustune.bellman.backups import Backups, Level
 from robustune.policies.policy import shown
+from robustune.tuning.checkpoints import Checkpoint
+from robustune.tuning.progress import Progress
 
 METHODS = "modified", "value", "policy"
 _MOST_SETBACKS = 4
@@ -26,12 +28,23 @@ class Round(NamedTuple):
 
 
 @dataclass
+class _Scores:
+    """How the policies for several plants have fared on one level."""
+
+    lowest: float = math.inf
+    best: Any = None  # its u, V and drift
+    setbacks: int = 0
+
+
+@dataclass
 class Iteration:
     backups: Backups
     method: str
     tolerance: float
     most_sweeps: int  # on each level
     seed: int
+    kept: Checkpoint
+    line: Progress
     history: list[Round] = field(default_factory=list)
     level: Level = field(init=False)
     earlier: np.ndarray | None = None  # how the round before changed the values
@@ -39,7 +52,8 @@ class Iteration:
     def solved(self, levels: int, hold: int) -> tuple[Level, bool, str]:
         """The finest level, whether it converged, and why it stopped."""
         rng, self.directions = np.random.default_rng(self.seed), 2 ** len(self.backups.axes)
-        for depth in reversed(range(levels)):
+        saved = self.kept.saved
+        for depth in range(saved.get("depth", levels - 1), -1, -1):
             sizes = [_coarser(len(axis.points), depth) for axis in self.backups.axes]
             first = None
             if self.history:
@@ -48,10 +62,37 @@ class Iteration:
                 ]
                 del self.level  # so that two are never in memory
             self.level, self.earlier = Level(self.backups, sizes, hold << depth, rng), None
+            self.depth, self.scores = depth, _Scores()
             if first:
                 self.level.V[:], self.level.u.T[:] = first
+            elif saved:
+                self._restore(saved)
+            self.last_sweep = self.level.sweeps + self.most_sweeps
             converged, status = self._shared() if len(self.level.V) > 1 else self._alone()
+        self._save()
         return self.level, converged, status
+
+    def _save(self) -> None:
+        level = self.level
+        self.kept.write(
+            depth=self.depth,
+            u=level.u,
+            V=level.V,
+            drift=level.drift,
+            sweeps=level.sweeps,
+            scores=vars(self.scores),
+            history=self.history,
+            random=level.rng.bit_generator.state,
+        )
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        level = self.level
+        level.u[:], level.V[:], level.drift = saved["u"], saved["V"], saved["drift"]
+        level.sweeps, level.rng.bit_generator.state = saved["sweeps"], saved["random"]
+        self.scores, self.history = (
+            _Scores(**saved["scores"]),
+            [Round(*x) for x in saved["history"]],
+        )
 
     def _alone(self) -> tuple[bool, str]:
         return (True, "converged") if self._iterate(math.inf) else (False, self._unsettled())
@@ -61,29 +102,29 @@ class Iteration:
 
         After a setback it goes back to the best, and moves only half as many points at a time.
         """
-        level, weights, setbacks = self.level, self.backups.stage.weights, 0
-        lowest, best = math.inf, None
+        level, weights, scores = self.level, self.backups.stage.weights, self.scores
         while self._has_time():
-            settled = self._iterate(_ROUNDS_UNSCORED, share=0.5**setbacks)
+            settled = self._iterate(_ROUNDS_UNSCORED, share=0.5**scores.setbacks)
             if not self._settle(self.most_sweeps // self.directions // 8):
                 continue
             score = self.history[-1].cost + weights @ level.drift * len(level.u)  # as if for ever
-            if score <= lowest:
-                best = level.u.copy(), level.V.copy(), level.drift
-            elif best:
-                level.V[:], level.drift = best[1:]
-                level.follow(best[0])
-            gain, lowest = lowest - score, min(score, lowest)
-            if settled and not setbacks and gain >= -self.tolerance * abs(score):
+            if score <= scores.lowest:
+                scores.best = level.u.copy(), level.V.copy(), level.drift
+            elif scores.best:
+                level.V[:], level.drift = scores.best[1:]
+                level.follow(scores.best[0])
+            gain, scores.lowest = scores.lowest - score, min(score, scores.lowest)
+            slack = self.tolerance * abs(score)
+            if settled and not scores.setbacks and gain >= -slack:
                 return True, "converged"
-            setbacks += gain <= 0 or (setbacks > 0 and gain < self.tolerance * abs(score))
-            if setbacks > _MOST_SETBACKS:
+            scores.setbacks += bool(gain <= 0 or (scores.setbacks and gain < slack))
+            if scores.setbacks > _MOST_SETBACKS:
                 return False, (
                     "stalled: the plants disagree, and further changes do not lower their summed "
                     "values. This is the best policy seen"
                 )
-        if best:
-            level.u[:], level.V[:], level.drift = best
+        if scores.best:
+            level.u[:], level.V[:], level.drift = scores.best
         return False, self._unsettled()
 
     def _iterate(self, rounds: float, share: float = 1.0) -> bool:
@@ -115,6 +156,11 @@ class Iteration:
         V, weights = self.level.V, self.backups.stage.weights
         sweeps = (len(self.history) + 1) * self.directions
         self.history.append(Round(V.shape[1], sweeps, float(weights @ V.mean(axis=1))))
+        self.line.show(
+            f"Sweep {sweeps:,} on {V.shape[1]:,} points, mean value {self.history[-1].cost:.6g}."
+        )
+        if self.kept.is_due:
+            self._save()
         self.change = weights @ abs(change := V - before)
         rounds = max(self.level.sweeps / self.directions, _LEAST_HORIZON)
         size = weights @ abs(V).mean(axis=1)
@@ -124,7 +170,7 @@ class Iteration:
         return False
 
     def _has_time(self) -> bool:
-        return self.level.sweeps < self.most_sweeps
+        return self.level.sweeps < self.last_sweep
 
     def _unsettled(self) -> str:
         status = (

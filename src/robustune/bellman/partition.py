@@ -20,6 +20,14 @@ class Node:
     sides: list[Node] = field(default_factory=list)
     step: Any = 0.0  # Newton's, for the piece
 
+    @staticmethod
+    def of(planes: np.ndarray, branches: np.ndarray, pieces: np.ndarray) -> Node:
+        """From its `tables`."""
+        cuts = [Node(pieces[0], plane) for plane in planes]
+        for cut, numbers in zip(cuts, branches, strict=True):
+            cut.sides = [cuts[i] if i >= 0 else Node(pieces[-1 - i]) for i in numbers]
+        return cuts[0] if cuts else Node(pieces[0])
+
     def walk(self) -> Iterator[Node]:
         """Each node before its sides."""
         waiting = [self]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,22 +18,27 @@ from robustune.bellman.stage import Stage, at, held
 from robustune.bellman.values import Values
 from robustune.compiler import require_memory
 from robustune.describing import inputs
+from robustune.describing.files import Place
 from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.policies import Grid
 from robustune.policies.grids import Axis
-from robustune.policies.policy import Limits, shown
+from robustune.policies.policy import shown
 from robustune.problem import arguments
 from robustune.problem.loop import ClosedLoop
 from robustune.problem.open_loop import Idle
 from robustune.problem.problem import CostLike
 from robustune.problem.wiring import Wiring, require_sampled
+from robustune.tuning.checkpoints import Checkpoint
+from robustune.tuning.progress import Progress
 
 _FEWEST_COARSE_POINTS = 2000
 
 
 @dataclass(frozen=True, eq=False)
 class GridSolution(Values):
+    """What `dynamic_programming` returns."""
+
     policy: Grid
     values: np.ndarray  #: shape (plants, *grid), with both ends of a periodic axis
     weights: np.ndarray
@@ -90,6 +95,8 @@ def dynamic_programming(
     max_sweeps: int = 2000,
     seed: int = 0,
     backend: str = "auto",
+    progress: bool = True,
+    checkpoint: Place | None = None,
 ) -> GridSolution:
     """One policy for all the plants, over the infinite horizon, from every point of a grid.
 
@@ -109,6 +116,10 @@ def dynamic_programming(
         tolerance: It has converged when the values, going on as they are for as long again, would
             change by less than this share of their mean.
         max_sweeps: On each level.
+        seed: Of the random inputs.
+        progress: Whether a run longer than a second shows its progress, in a terminal.
+        checkpoint: A file that holds the latest policy and values. If it exists, the sweeps go on
+            from it, for up to `max_sweeps` more.
     """
     given = tuple(plants) if isinstance(plants, Iterable) else (plants,)
     named, discount = arguments.plants(given), arguments.discount(discount)
@@ -116,6 +127,7 @@ def dynamic_programming(
     if cost is None:
         raise TypeError("cost is None, but dynamic programming needs the cost of a step.")
     axes = _axes(grid, periodic)
+    cost = tuple(cost) if isinstance(cost, Iterator) else cost
     costs, _ = arguments.costs(cost, None, {}, given, False)
     wiring = Wiring(named, Idle(()), None, backend, costs)
     stage = Stage(wiring, arguments.weights(weights, len(given), 1)[:, 0], discount)
@@ -138,18 +150,20 @@ def dynamic_programming(
         levels = 1 + max(int(math.log2(math.prod(sizes) / _FEWEST_COARSE_POINTS) / len(sizes)), 0)
     levels = min(inputs.count(levels, "levels", 1), max(sizes).bit_length())
     hold = inputs.count(hold, "hold", 1)
-    iteration = Iteration(
-        Backups(stage, axes, bounds, _leaving(outside), int(order), actions),
-        method,
-        inputs.number(tolerance, "tolerance", positive=True),
-        inputs.count(max_sweeps, "max_sweeps", 1),
-        seed,
-    )
-    _require_fit(stage, axes, bounds)
+    backups = Backups(stage, axes, bounds, _leaving(outside), int(order), actions)
+    tolerance = inputs.number(tolerance, "tolerance", positive=True)
+    max_sweeps, seed = inputs.count(max_sweeps, "max_sweeps", 1), inputs.count(seed, "seed", 0)
+    _require_fit(backups)
 
-    level, converged, status = iteration.solved(levels, hold)
-    u = level.u.reshape(*sizes, -1)[tuple(slice(len(a.points) - a.periodic) for a in axes)]
     repeating = [axis.output for axis in axes if axis.periodic]
+    posed = {"plants": given, "cost": cost, "weights": stage.weights, "discount": discount}
+    posed |= {"grid": [axis.points for axis in axes], "periodic": repeating, "limits": [*bounds]}
+    posed |= {"outside": backups.outside, "levels": levels, "hold": hold}
+    kept = Checkpoint(checkpoint, "dynamic_programming", **posed)
+    with Progress(progress) as line:
+        iteration = Iteration(backups, method, tolerance, max_sweeps, seed, kept, line)
+        level, converged, status = iteration.solved(levels, hold)
+    u = level.u.reshape(*sizes, -1)[tuple(slice(len(a.points) - a.periodic) for a in axes)]
     policy = Grid([axis.points for axis in axes], u, periodic=repeating, limits=limits)
     drift = np.where(abs(level.drift) > 1e-6 * abs(level.V).mean(axis=1), level.drift / hold, 0)
     if drift.any():
@@ -162,7 +176,7 @@ def dynamic_programming(
         inputs.array(level.V.reshape(-1, *sizes), "values"),
         stage.weights,
         converged,
-        status,
+        status + kept.remark,
         drift,
         tuple(iteration.history),
     )
@@ -198,8 +212,9 @@ def _leaving(outside: Any) -> float | None:
     return inputs.array(outside, "outside").item()
 
 
-def _require_fit(stage: Stage, axes: Sequence[Axis], limits: Limits) -> None:
+def _require_fit(backups: Backups) -> None:
     """The policy must see the state, and both ends of a periodic axis must behave alike."""
+    stage, axes, limits = backups.stage, backups.axes, backups.limits
     rng, count = np.random.default_rng(0), 32
     low, high = np.array([axis.points[[0, -1]] for axis in axes]).T
     repeating = [axis.output for axis in axes if axis.periodic]
@@ -214,7 +229,7 @@ def _require_fit(stage: Stage, axes: Sequence[Axis], limits: Limits) -> None:
 
         return stage.each(data, one)
 
-    found = stage.bind(probe, (), (x.reshape(-1, len(axes)), u))(steps=1)
+    found = stage.bind(probe, (), (x.reshape(-1, len(axes)), u), alike=True)(steps=1)
     y, following, costs = (part.reshape(len(x), count, *part.shape[1:]) for part in found)
     for plant, name in enumerate(stage.wiring.names):
         seen = y[0, :, plant]

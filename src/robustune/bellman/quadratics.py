@@ -21,13 +21,15 @@ from robustune.policies.blocks import taken
 from robustune.policies.centres import _apart
 from robustune.problem import Problem
 from robustune.problem.loop import ClosedLoop
+from robustune.problem.settling import Ending, settle
 
-_FAR = 1e100
+_FAR, _LONGEST = 1e100, 2**15
+_RUNAWAY = 100  # the cost of the rest of a run, over that of its first third
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Library(Approximation):
-    """`x`, `V`, `V_x` and `V_xx` lead with (plants, models). A diverged run's have V = inf."""
+    """What `library` returns. Each array leads with (plants, models). A diverged run's have V = inf."""
 
     x: np.ndarray
     V: np.ndarray
@@ -51,16 +53,22 @@ class Librarian(Form):
         size: int,
         blend: bool,
         trusted: float | None = None,
+        settling: int = 0,
     ) -> None:
         self.stage, self.starts, self.region, self.blend = stage, starts, region, blend
         self.trusted = trusted
         self.periods = np.zeros(stage.nx) if region is None else region.periods
         stride = -(-steps // max(size // len(starts), 1))
-        self.sweep = Sweep(stage, 3 * steps, steps, stride, discount)
+        self.sweep = Sweep(stage, steps + max(2 * steps, settling), steps, stride, discount)
+        self.may_run_away = not settling
 
-    def fitted(self, params: Any) -> Library:
+    def fitted(self, params: Any, rng: Any = None) -> Library:
         visits = self.sweep(params, self.starts)
-        finite = visits.are_finite()
+        finite, sweep = visits.are_finite(), self.sweep
+        if self.may_run_away and (last := visits.V.shape[-1] - 1):
+            with np.errstate(all="ignore"):
+                later = sweep.discount ** (last * sweep.stride) * visits.V[..., -1:]
+                finite &= ~(abs(later) > _RUNAWAY * abs(visits.V[..., :1] - later))
         if not finite.any(axis=(0, 2)).all():
             name = self.stage.wiring.names[finite.any(axis=(0, 2)).argmin()]
             raise ValueError(
@@ -71,7 +79,8 @@ class Librarian(Form):
         x, _, _, V, V_x, V_xx, *_ = (np.where(finite.T, part.T, 0).T for part in Visits(*parts))
         widths = np.ptp(x[finite], axis=0) if self.region is None else self.region.widths
         table = x, V, V_x, V_xx, _FAR * ~finite, np.where(widths > 0, widths, 1) ** -2.0
-        return Library(self.stage, self, table, params, x, np.where(finite, V, np.inf), V_x, V_xx)
+        found = Library(x, np.where(finite, V, np.inf), V_x, V_xx)
+        return found._reading(self.stage, self, table, params)
 
     def V(self, table: Any, loop: ClosedLoop, plant: Array, x: Array) -> Array:
         """The nearest model's prediction, or the mean of all, weighted by distance to the -8."""
@@ -110,16 +119,29 @@ def library(
         periodic: The states that repeat, from the region's low side to its high one.
         size: About how many models to keep for each plant.
         blend: Whether to average the models by nearness, or to use the nearest alone.
+        seed: Of the starts in the region.
     """
     stage, box = Stage.of(problem, "library"), None
     starts = problem._objective.starts
     if region is not None:
         box = Region.of(region, stage.nx, periodic)
         starts = np.vstack(
-            [starts, box.drawn(inputs.count(runs, "runs", 0), np.random.default_rng(seed))]
+            [
+                starts,
+                box.drawn(
+                    inputs.count(runs, "runs", 0),
+                    np.random.default_rng(inputs.count(seed, "seed", 0)),
+                ),
+            ]
         )
     elif isinstance(periodic, int) or list(periodic):
         raise ValueError("periodic needs a region, whose sides give each period.")
     steps, size = steps_of(problem, "library"), inputs.count(size, "size", 1)
-    librarian = Librarian(stage, starts, box, steps, stage.discount, size, bool(blend))
+    settling = steps
+    if problem.steps:  # which may be far shorter than for ever
+        outcome = settle(problem._objective, problem.theta, span=(0, _LONGEST))
+        settling = outcome.steps * (outcome.ending is Ending.SETTLED)
+    librarian = Librarian(
+        stage, starts, box, steps, stage.discount, size, bool(blend), None, settling
+    )
     return librarian.fitted(problem.policy.params)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -122,12 +122,22 @@ class Stage:
         common: Sequence[Any],
         rows: Sequence[Any],
         summed: Any = False,
+        alike: Hashable = None,
     ) -> compiler.Call:
-        """`fn(*common, data, *row)` for each row. A call can replace the first of `common`."""
+        """`fn(*common, data, *row)` for each row. A call can replace the first of `common`.
+
+        `alike` is all that `fn` compiles in besides the stage. If it is given, other stages share the code.
+        """
         key = fn, self.executors[0]
         if key not in self._programs:
             axes = [None] * (len(common) + 1) + [0] * len(rows)
-            self._programs[key] = compiler.compile(fn, axes, summed=summed, backend=key[1])
+            self._programs[key] = compiler.compile(
+                fn,
+                axes,
+                summed=summed,
+                backend=key[1],
+                identity=alike and (fn.__qualname__, alike, self._identity),
+            )
         try:
             return self._programs[key].bind(*common, self.data, *rows)
         except compiler.Unsupported as lacking:
@@ -138,6 +148,11 @@ class Stage:
                 ) from None
             del self.executors[0]
             return self.bind(fn, common, rows, summed)
+
+    @property
+    def _identity(self) -> Hashable:
+        batches = ((batch.identity(held), batch.places.tobytes()) for batch in self.wiring.batches)
+        return self.weights.tobytes(), self.discount, *batches
 
     def limits(self, limits: Any) -> Limits:
         """Finite ones, with an entry for each input."""
@@ -186,7 +201,7 @@ def held(loop: ClosedLoop, x: Array, u: Array, steps: Any, discount: Any) -> tup
 class Ahead(NamedTuple):
     """So many steps under the policy, with the state kept within a box."""
 
-    steps: int
+    steps: Any
     hold: int  # of those steps, how many a given input takes over
     discount: float
     low: Any = -np.inf
@@ -199,15 +214,13 @@ class Ahead(NamedTuple):
     def __call__(self, loop: ClosedLoop, x: Array, u: Array) -> tuple[Array, Array]:
         """The last state, and the discounted cost. An empty u leaves every step to the policy."""
 
-        def advance(carry: Any, k: Array) -> Any:
+        def advance(k: Array, carry: Any) -> Any:
             x, fade, total = carry
             own = chosen(loop, x)
             x, cost = self.step(loop, x, jnp.where(k < self.hold, u, own) if len(u) else own)
-            return (x, fade * self.discount, total + fade * cost), None
+            return x, fade * self.discount, total + fade * cost
 
-        (x, _, total), _ = lax.scan(
-            advance, (x, jnp.ones(()), jnp.zeros(())), jnp.arange(self.steps)
-        )
+        x, _, total = lax.fori_loop(0, self.steps, advance, (x, jnp.ones(()), jnp.zeros(())))
         return x, total
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 from jax import Array
@@ -50,6 +50,12 @@ class Values:
 class Form:
     """A family of value functions, traced. A `table` picks one for each plant."""
 
+    learnt: Sequence[Any] = ()  # the arrays that one fit hands on to the next
+
+    def fitted(self, params: Any, rng: np.random.Generator) -> Approximation:
+        """For the policy with these parameters."""
+        raise NotImplementedError
+
     def V(self, table: Any, loop: ClosedLoop, plant: Array, x: Array) -> Array:
         raise NotImplementedError
 
@@ -60,14 +66,17 @@ class Form:
         return cost + ahead.discount**ahead.steps * self.V(table, loop, plant, following)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Approximation(Values):
-    """The values of the policy with these `params`."""
+    """The values of one policy, read from a table by its form."""
 
     _stage: Stage
     _form: Form
     _table: Any
-    _params: Any
+    _params: Any  # the policy's
+
+    def _reading(self, stage: Stage, form: Form, table: Any, params: Any) -> Self:
+        vars(self).update(_stage=stage, _form=form, _table=table, _params=params)
+        return self
 
     @property
     def weights(self) -> np.ndarray:  # type: ignore[override]

@@ -32,7 +32,6 @@ class Visits(NamedTuple):
     V_xx: Any
     Q_u: Any
     Q_uu: Any
-    Q_xu: Any  # with the loop closed: V_xp for a piece's own offset
 
     def flat(self, kept: np.ndarray) -> Visits:
         return Visits(*(part[kept] for part in self))
@@ -65,7 +64,8 @@ class Sweep:
         size, plants = (self.stage.nx + self.stage.nu + 1) ** 2, len(self.stage.weights)
         rows = 2 * len(starts) * self.kept / self.stride + 64 * self.steps
         require_memory(8.0 * plants * size * rows, "The backward sweeps", "Use fewer starts.")
-        return self.stage.bind(self._swept, (params,), [starts])(steps=self.steps)
+        alike = None if self.law else (self.steps, self.kept, self.stride, self.discount)
+        return self.stage.bind(self._swept, (params,), [starts], alike=alike)(steps=self.steps)
 
     def _swept(self, params: Any, data: Any, x: Array) -> Visits:
         return self.stage.each(data, lambda loop, _: _along(self, at(loop, x)), params, self.law)
@@ -94,7 +94,7 @@ def _along(sweep: Sweep, loop: ClosedLoop) -> Visits:
         own = _Later(e.outputs + later.V, e.V_z, e.V_zz)
         x, y, u = loop.x(state), loop.y(k, state), loop.act(k, state)[0]
         none = jnp.zeros((len(z), len(u)))
-        return own, Visits(x, y, u, *own, e.direct_p, 2 * e.half_Q_ap(none), e.V_zp(none))
+        return own, Visits(x, y, u, *own, e.direct_p, 2 * e.half_Q_ap(none))
 
     def end(z: Array) -> Array:
         return loop.finish(jnp.int64(sweep.steps), state_of(z)) * (sweep.kept == sweep.steps)
