@@ -138,3 +138,24 @@ def test_memory_for_a_gradient_does_not_grow_with_the_trajectories(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6
+
+
+def test_a_function_is_traced_once_for_all_its_plants_and_its_table_is_kept_once():
+    class Motor:
+        traces, table = 0, np.linspace(0, 1, 100_000)
+
+        def f(self, t, x, u, params):
+            self.traces += 1
+            return params * x + u + 0 * jnp.asarray(self.table)[x.astype(int)]
+
+    motor = Motor()
+    plants = [
+        rt.Plant(motor.f, dt=1, nx=1, nu=1, params=a).with_input_disturbance()
+        for a in np.linspace(0, 0.5, 200)
+    ]
+    tracemalloc.start()
+    problem = scalar(0, K=0.2, plants=plants, duration=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (motor.traces, batch_count(problem)) == (1, 1)
+    assert peak < 20 * motor.table.nbytes

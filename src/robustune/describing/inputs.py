@@ -29,15 +29,20 @@ def array(value: Any, name: str, *, infinite: bool = False) -> np.ndarray:
     if given.dtype.kind not in "fiub":
         raise TypeError(f"{name} must hold real numbers, but it is {_brief(value)}.")
     result = np.array(given, np.float64, order="C")
-    bad = np.isnan(result) if infinite else ~np.isfinite(result)
-    if bad.any():
+    result.setflags(write=False)
+    if all_finite(result):
+        return result
+    if (bad := np.isnan(result) if infinite else ~np.isfinite(result)).any():
         place = np.argwhere(bad)[0].tolist()
         raise ValueError(
             f"{name}{place or ''} is {result[tuple(place)]}, but a finite number is needed. "
             "Check where that value came from."
         )
-    result.setflags(write=False)
     return result
+
+
+def all_finite(values: np.ndarray) -> bool:
+    return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
 
 
 def number(value: Any, name: str, *, positive: bool = False) -> float:
@@ -47,11 +52,9 @@ def number(value: Any, name: str, *, positive: bool = False) -> float:
         given = np.array(float(str(np.ravel(value)[0])))  # 0.05, not 0.05000000074505806
     if given.size != 1:
         raise ValueError(f"{name} must be one number, but it has shape {given.shape}.")
-    if given.item() < 0 or (positive and given.item() == 0):
-        raise ValueError(
-            f"{name} is {given.item():g}; it must be {'above' if positive else 'at least'} 0."
-        )
-    return given.item()
+    if (item := given.item()) < 0 or (positive and item == 0):
+        raise ValueError(f"{name} is {item:g}; it must be {'above' if positive else 'at least'} 0.")
+    return item
 
 
 def count(value: Any, name: str, least: int) -> int:

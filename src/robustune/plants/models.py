@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -100,19 +101,26 @@ class Model:
 
 
 class ByIdentity:
-    """A function that equals only itself, whatever its class says, so that it can be a static field."""
+    """A function that equals only itself, whatever its class says, so that it can be a static field.
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
+    Those made in the same way from equal `sources` are equal too, and so are traced once.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *sources: Hashable) -> None:
+        self.fn, self._sources = fn, sources
+
+    @property
+    def _key(self) -> Hashable:
+        return self._sources or (self.fn if inspect.ismethod(self.fn) else id(self.fn))
 
     def __call__(self, *args: Any) -> Any:
         return self.fn(*args)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByIdentity) and other.fn is self.fn
+        return isinstance(other, ByIdentity) and other._key == self._key
 
     def __hash__(self) -> int:
-        return id(self.fn)
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
@@ -178,8 +186,8 @@ class Equations(Model):
 
         functions = dataclasses.replace(
             given,
-            f=ByIdentity(with_load(given.f.fn)),
-            observe=given.observe and ByIdentity(observe),
+            f=ByIdentity(with_load(given.f.fn), given.f, nu, nw),
+            observe=given.observe and ByIdentity(observe, given.observe, nw),
             events=tuple(event.mapped(with_load) for event in given.events),
         )
         return dataclasses.replace(self, functions=functions, nw=nw + nu)

@@ -87,7 +87,7 @@ class Batch:
         self.wiring, self.places, self.executors = wiring, np.array(places), list(executors)
         self.example, self.fallback_reason = example, ""
         marked, self._structure = jax.tree.flatten(example, lambda x: isinstance(x, Marked))
-        stacks = [np.array(column) for column in zip(*leaves, strict=True)]
+        stacks = list(map(_stacked, zip(*leaves, strict=True)))
         self._marks = [
             (type(leaf), leaf.common(stack)) if isinstance(leaf, Marked) else None
             for leaf, stack in zip(marked, stacks, strict=True)
@@ -222,3 +222,8 @@ class Batch:
                 raise ValueError(f"{reason}. Use backend='auto' or 'xla'.") from None
             self.executors, self.fallback_reason = self.executors[1:], reason
             return self.bind(program, leading, cases, each, summed, prices)
+
+
+def _stacked(column: Sequence[np.ndarray]) -> np.ndarray:
+    """A row for each plant; or one, if they hold the very same array, which may be a large table."""
+    return np.array(column[:1] if len(set(map(id, column))) == 1 else column)

@@ -346,7 +346,7 @@ class Problem:
         if values is None:
             return own
         plain = type(values) is np.ndarray and values.dtype == float and values.shape == own.shape
-        if plain and _all_finite(values):
+        if plain and inputs.all_finite(values):
             return values
         given = np.atleast_1d(inputs.array(values, name))
         if given.shape != own.shape:
@@ -367,7 +367,7 @@ class Problem:
         if not steps or results[0] == math.inf:
             return math.inf, *(np.full_like(derivative, np.nan) for derivative in results[1:])
         for order in range(1, len(results)):
-            if not _all_finite(results[order]):
+            if not inputs.all_finite(results[order]):
                 require_defined(self._objective, theta, steps, order)
         return results
 
@@ -391,7 +391,3 @@ class Problem:
             ),
         ]
         return f"Problem({', '.join(parts)})"
-
-
-def _all_finite(values: np.ndarray) -> bool:
-    return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
