@@ -198,8 +198,9 @@ def test_a_tuned_policy_runs_and_tunes_on_as_before(tmp_path):
     assert_array_equal(rt.tune(problem(loaded)).policy.K, [[0.3, 0.5]])
     with pytest.raises(ValueError, match=r"tuned at dt=0\.1"):
         rt.stability(rt.Plant.linear(np.eye(2), [1, 1], dt=0.2), loaded)
-    with pytest.raises(TypeError, match=r"Pass its \.policy"):
-        save(result, tmp_path / "result.json")
+    assert facts(again(result, tmp_path)) == facts(result.policy)
+    with pytest.raises(TypeError, match="It comes first"):
+        save(tmp_path / "policy.json", result.policy)
 
 
 ARRAYS = arrays(

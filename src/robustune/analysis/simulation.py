@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike
 from robustune.analysis.affine import Affine
 from robustune.analysis.posing import PolicyLike, one_run, wired
 from robustune.compiler import require_memory
+from robustune.costs.cost import Step
 from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.policies.policy import Ports
@@ -128,16 +130,24 @@ def simulate(
     if isinstance(policy, Controller):
         return _stepped(wiring, cases, policy.fresh(), steps, errors)
     wiring.require_steps(steps)
-    remembered = ["memory"] * bool(np.size(wiring.law.memory))
-    recorder = Recorder(wiring.watching("x", "y", "u", "r", *remembered), cases)
-    record = recorder.samples(wiring.parameters.theta, steps)[0, 0]
-    x, y, *others = np.split(record, np.cumsum(recorder.sizes)[:-1], axis=1)
+    recorder = Recorder(wiring.watching(("", _seen, False)), cases)
+    x, y, *others = _signals(wiring, recorder.samples(wiring.parameters.theta, steps)[0, 0])
     measured = None if errors is None else y + errors
     return _simulation(np.arange(steps + 1) * span, x, y, *others, measured=measured)
 
 
+def _seen(s: Step) -> Array:
+    return jnp.concatenate([s.x, s.y, s.u, s.r, *jax.tree.leaves(s.memory)])
+
+
+def _signals(wiring: Wiring, record: np.ndarray) -> list[np.ndarray]:
+    """x, y, u, r and the memory, from a record that has them side by side."""
+    nx, (_, ny, nu) = wiring.models[0].core.nominal_size, wiring.ports
+    return np.split(record, np.cumsum([nx, ny, nu, ny]), axis=1)
+
+
 def _simulation(
-    t: np.ndarray, x: Any, y: Any, u: Any, r: Any, memory: Any = (), **others: Any
+    t: np.ndarray, x: Any, y: Any, u: Any, r: Any, memory: Any, **others: Any
 ) -> Simulation:
     """From signals that all have a row for each time."""
     return Simulation(t, x, y, u[:-1], r, memory=memory if np.size(memory) else None, **others)
@@ -146,9 +156,9 @@ def _simulation(
 def _integrated(wiring: Wiring, steps: int) -> Simulation:
     assert wiring.integrator
     t, seen, events = traced(wiring.integrator, steps)
-    nx, (_, ny, nu) = wiring.models[0].core.nominal_size, wiring.ports
+    nx = wiring.models[0].core.nominal_size
     happened = tuple(Occurrence(when, i, old[:nx], new[:nx]) for when, i, old, new in events)
-    return _simulation(t, *np.split(seen, np.cumsum([nx, ny, nu, ny]), axis=1), events=happened)
+    return _simulation(t, *_signals(wiring, seen), events=happened)
 
 
 def _errors(wiring: Wiring, cases: Cases, steps: int) -> np.ndarray:
@@ -187,7 +197,7 @@ def _stepped(
             )
             decisions.append(controller.last)
     t, measured = np.arange(steps + 1) * dt, None if errors is None else y + errors
-    return _simulation(t, x, y, u, r, decisions=tuple(decisions), measured=measured)
+    return _simulation(t, x, y, u, r, (), decisions=tuple(decisions), measured=measured)
 
 
 def _advanced(own: Trajectory, k: Array, before: Array, u: Array, _: None) -> tuple[Array, Array]:

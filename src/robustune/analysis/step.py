@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,29 +55,35 @@ def step_metrics(
     final = float(c @ rest)
     if abs(final) <= 1e-12 * abs(c) @ abs(rest):
         raise ValueError("The response returns to zero, so shares of its final value mean nothing.")
-    t, error, error_at = _response(A, c / final, -rest, loop, plant.dt)
+    t, error = _response(A, c / final, -rest, loop, plant.dt)
+
+    def closely(i: int, after: int) -> tuple[np.ndarray, np.ndarray]:
+        """From the point before i to so many after it: the samples, or a polynomial through the nearest."""
+        if plant.dt:
+            return t[(span := slice(max(i - 1, 0), i + after + 1))], error[span]
+        near, times = (
+            slice(max(i - 4, 0), max(i + 4, 8)),
+            t[np.clip([i - 1, i + after], 0, len(t) - 1)],
+        )
+        curve = np.polynomial.Polynomial.fit(t[near], error[near], len(t[near]) - 1)
+        return (times := np.linspace(*times, 2001)), curve(times)
 
     def extreme(sign: int) -> float:
-        i = (sign * error).argmax()
-        return max(
-            sign * e
-            for e in error_at(np.linspace(t[max(i - 1, 0)], t[min(i + 1, len(t) - 1)], 101))
-        )
+        return (sign * closely(int((sign * error).argmax()), 1)[1]).max()
 
-    def crossing(i: int, holds: Callable[[np.ndarray], np.ndarray]) -> float:
-        """When the condition begins to hold, between points i - 1 and i."""
-        low, high = t[max(i - 1, 0)], t[i]
-        for _ in range(0 if plant.dt else 40):
-            middle = (low + high) / 2
-            low, high = (low, middle) if holds(error_at(np.array([middle]))) else (middle, high)
-        return float(high)
+    def crossing(i: int, level: float) -> float:
+        """When the error passes this level, between points i - 1 and i."""
+        if plant.dt or not i:
+            return float(t[i])
+        times, errors = closely(i, 0)
+        sign = np.sign(errors[-1] - errors[0])
+        return float(np.interp(sign * level, sign * errors, times))
 
     def reaches(share: float) -> float:
-        return crossing(int((error >= share - 1).argmax()), lambda e: e >= share - 1)
+        return crossing(int((error >= share - 1).argmax()), share - 1)
 
-    settled = crossing(
-        int(np.flatnonzero(abs(error) > band).max(initial=-1)) + 1, lambda e: abs(e) <= band
-    )
+    last = int(np.flatnonzero(abs(error) > band).max(initial=-1))
+    settled = crossing(last + 1, math.copysign(band, error[last]))
     overshoot, undershoot = float(100 * max(extreme(1), 0)), float(100 * max(extreme(-1) - 1, 0))
     return StepMetrics(final, overshoot, undershoot, reaches(0.9) - reaches(0.1), settled + delay)
 
@@ -106,12 +111,12 @@ def _path(plant: Plant, policy: Any, output: int | None) -> tuple[np.ndarray, ..
 
 def _response(
     A: np.ndarray, c: np.ndarray, x0: np.ndarray, loop: Lyapunov, dt: float
-) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-    """c x from x0 until it has died away: on a grid, and as a function of time."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """c x from x0 until it has died away, on a grid that resolves each mode while it lives."""
     from scipy.linalg import expm
 
     rates = np.log(loop.poles[abs(loop.poles) > 1e-8].astype(complex)) / dt if dt else loop.poles
-    lives = (25 + 2 * len(A)) / -rates.real
+    lives = (25 + 2 * min(len(A), 20)) / -rates.real
     times, errors, x, now = [], [], x0, 0.0
     while now <= lives.max(initial=0) + len(A) * dt:
         # Between samples, a step may be as long as the fastest mode still alive allows.
@@ -127,7 +132,4 @@ def _response(
             raise ValueError(
                 f"The response rings for more than {_MOST_POINTS:,} points, which is the limit."
             )
-    t, error = np.concatenate(times), np.concatenate(errors)
-    if dt:
-        return t, error, lambda when: np.interp(when, t, error)
-    return t, error, lambda when: expm(when[:, None, None] * A) @ x0 @ c
+    return np.concatenate(times), np.concatenate(errors)

@@ -41,14 +41,14 @@ def basin(
     names = [f"x[{i}]" for i in chosen] if basin.states > 1 else ["Time (s)", "x[0]"]
     if labels is not None and (isinstance(labels, str) or len(labels) != 2):
         raise ValueError(f"labels is {labels!r}, but it must be two strings.")
-    from robustune.output.charts.drawing import _PLANTS, _VERBATIM, _words, new_figure
+    from robustune.output.charts.drawing import COLOURS, VERBATIM, new_figure, wrapped
 
     figure = new_figure()
     axes = figure.subplots()
     for i, part in enumerate(basin.parts):
-        (_plane if basin.states > 1 else _line)(axes, part, chosen, _PLANTS[i % len(_PLANTS)])
+        (_plane if basin.states > 1 else _line)(axes, part, chosen, COLOURS[i % len(COLOURS)])
     for axis, name in zip((axes.xaxis, axes.yaxis), labels or names, strict=True):
-        axis.set_label_text(_words(str(name), 60), **_VERBATIM)
+        axis.set_label_text(wrapped(str(name), 60), **VERBATIM)
     title = "Basin: an estimate that errs inward" + ", in a slice" * (basin.states > 2)
     axes.set_title(title if basin.volume else "The basin is empty at time 0", fontsize="medium")
     axes.grid(True, alpha=0.25)

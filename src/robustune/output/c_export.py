@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from robustune import compiler
+from robustune.analysis.posing import PolicyLike
 from robustune.compiler.c_text import Code
 from robustune.compiler.graph import FLOAT
 from robustune.describing import inputs
 from robustune.describing.files import Place, path_of, write_whole
 from robustune.describing.snapshot import shaped
 from robustune.output.discretising import discretised
-from robustune.output.saving import require_policy
+from robustune.output.saving import required_policy
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.policies.policy import Law, Ports
@@ -85,7 +86,7 @@ _SOURCE = """\
 
 
 def export_c(
-    policy: Policy,
+    policy: PolicyLike,
     folder: Place,
     *,
     name: str = "controller",
@@ -99,7 +100,7 @@ def export_c(
     `"float"`. An untuned policy takes its sizes and sample time from `plant`. A continuous policy
     with memory needs the sample time `dt`, and is sampled by Tustin's rule.
     """
-    require_policy(policy)
+    policy = required_policy(policy)
     inputs.require_64_bits()
     _require_name(name)
     if not isinstance(precision, str) or precision not in ("double", "float"):
@@ -214,7 +215,7 @@ def _connected(policy: Policy, plant: Plant | None) -> tuple[Policy, Law, Ports]
     if policy._ports is None:
         raise ValueError(
             "The policy is not tuned, so its sample time and sizes are not known. Pass plant=, "
-            "or export the .policy of a result."
+            "or export a result of tuning."
         )
     return *policy.connected(policy._ports, "the loop it was tuned for"), policy._ports
 

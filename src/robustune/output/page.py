@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from robustune.analysis.posing import PolicyLike
 from robustune.describing import inputs
 from robustune.describing.files import Place, path_of, write_whole
 from robustune.describing.inputs import counted
@@ -54,7 +55,7 @@ img { display: block; max-width: 100%; margin: auto }
 
 def write_report(
     problem: Problem,
-    result_or_policy: Result | Policy,
+    policy: PolicyLike,
     path: Place,
     *,
     title: str | None = None,
@@ -67,9 +68,9 @@ def write_report(
     """
     file = path_of(path, "path")
     inputs.text(title, "title")
-    result = result_or_policy if isinstance(result_or_policy, Result) else None
+    result = policy if isinstance(policy, Result) else None
     with np.errstate(all="ignore"):
-        study = Study(problem, result_or_policy, plants)
+        study = Study(problem, policy, plants)
         left_out = len(problem._demands) - len(study.judge.demands)
         sections = {
             "Tuning" if plants is None else "Tuning, on the original plants": result
@@ -264,12 +265,15 @@ def _convergence(result: Result) -> str:
 def _picture(draw: Callable[[Any], None], description: str) -> str:
     """An SVG in an `img`, which keeps its styles and ids apart from the page's."""
     from matplotlib import style
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     settings = {"svg.fonttype": "none", "svg.hashsalt": "robustune"}
     with style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # the browser draws text
-        draw(figure := Figure(layout="constrained"))
+        draw(figure := FigureCanvasSVG(Figure(dpi=72)).figure)
+        ConstrainedLayoutEngine().execute(figure)  # the figure's own engine would draw it twice
         figure.savefig(svg := io.BytesIO(), format="svg", dpi=110, metadata={"Date": None})
     data = base64.b64encode(svg.getvalue()).decode()
     return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'

@@ -1,6 +1,6 @@
 """Plots of one policy on every plant, and of the search that found it.
 
-Each returns a Matplotlib figure. `policy` is a policy or a result of `tune`, and the problem's own
+Each returns a Matplotlib figure. `policy` is a policy or a result that has one, and the problem's own
 by default. `plants` take the place of the problem's, as in `validate`.
 """
 
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from robustune.analysis.posing import PolicyLike
 from robustune.output.basins import basin
 from robustune.output.charts import over_frequency, over_time
 from robustune.output.charts.sheets import Sheet
 from robustune.output.charts.study import Study
 from robustune.plants import Plant
-from robustune.policies import Policy
 from robustune.problem import Problem
 from robustune.tuning.result import Result
 
@@ -30,7 +30,7 @@ Plants = Plant | Iterable[Plant] | None
 
 def responses(
     problem: Problem,
-    policy: Policy | Result | None = None,
+    policy: PolicyLike | None = None,
     *,
     plants: Plants = None,
     scenarios: Any = None,
@@ -42,15 +42,13 @@ def responses(
     return _plotted(lambda study: over_time.responses(study, scenarios), problem, policy, plants)
 
 
-def bode(
-    problem: Problem, policy: Policy | Result | None = None, *, plants: Plants = None
-) -> Figure:
+def bode(problem: Problem, policy: PolicyLike | None = None, *, plants: Plants = None) -> Figure:
     """The gain and phase of the loop opened at each input, with the margins that are required."""
     return _plotted(over_frequency.bode, problem, policy, plants)
 
 
 def sensitivity(
-    problem: Problem, policy: Policy | Result | None = None, *, plants: Plants = None
+    problem: Problem, policy: PolicyLike | None = None, *, plants: Plants = None
 ) -> Figure:
     """S, T, KS, PS and any other response that a requirement bounds, with those bounds shaded."""
     return _plotted(over_frequency.sensitivity, problem, policy, plants)

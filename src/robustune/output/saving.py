@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from robustune.analysis.posing import PolicyLike, policy_of
 from robustune.describing.files import Place, path_of, write_whole
 from robustune.output import documents, trees
 from robustune.output.documents import Damaged, Field, plain
@@ -25,13 +26,12 @@ _LARGEST_FILE = 2**30
 Laws = Callable[..., Any] | Function | Plant | Mapping[str, "Laws"]
 
 
-def save(policy: Policy, path: Place) -> None:
-    """Write the policy, exactly. The file is replaced whole or not at all.
+def save(policy: PolicyLike, path: Place) -> None:
+    """Write the policy, or a result's, exactly. The file is replaced whole or not at all.
 
     Of a `Function` policy only the parameters are saved, and `load` needs its law.
     """
-    require_policy(policy)
-    file = path_of(path, "path")
+    policy, file = required_policy(policy), path_of(path, "path")
     text = documents.written({"format": FORMAT, "version": VERSION, "policy": _described(policy)})
     if len(text) >= _LARGEST_FILE:
         raise ValueError(f"The policy takes {len(text) / 2**30:.1f} GiB, and a file's limit is 1.")
@@ -42,8 +42,8 @@ def load(path: Place, *, law: Laws | None = None) -> Any:
     """The policy that `save` wrote. Nothing in the file is run.
 
     `law` is the function of a `Function` policy, or a `Function` whose `params` show which classes
-    to use; or an observer's model. For several,
-    it is a dictionary by the names of the parts, nested as they are.
+    to use; or an observer's model. For several, it is a dictionary by the names of the parts, nested
+    as they are.
     """
     file = path_of(path, "path")
     try:
@@ -66,10 +66,13 @@ def load(path: Place, *, law: Laws | None = None) -> Any:
     return policy
 
 
-def require_policy(policy: Any) -> None:
-    if not isinstance(policy, Policy):
-        advice = "Pass its .policy." if hasattr(policy, "policy") else "The policy comes first."
-        raise TypeError(f"policy is a {type(policy).__name__}, but it must be a policy. {advice}")
+def required_policy(given: Any) -> Policy:
+    if not isinstance(policy := policy_of(given), Policy):
+        raise TypeError(
+            f"policy is a {type(given).__name__}, but it must be a policy, or a result that has one. "
+            "It comes first."
+        )
+    return policy
 
 
 def _described(policy: Policy) -> dict[str, Any]:

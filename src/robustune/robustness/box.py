@@ -8,6 +8,7 @@ generator, which yields points and is sent their scores, and all of them advance
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from robustune.describing import inputs
 from robustune.plants import Plant, families
+from robustune.policies import Policy
 
 T = TypeVar("T")
 Search = Generator[np.ndarray, np.ndarray, T]
@@ -27,26 +29,27 @@ class Box:
     """A point has an entry from 0 to 1 for each range. The arguments are as in `families`."""
 
     def __init__(
-        self, source: families.Source, ranges: dict[str, Any], log: str | Iterable[str] = ()
+        self, caller: str, source: families.Source, ranges: dict[str, Any], log: str | Iterable[str]
     ) -> None:
+        require_ranges(caller, ranges)
         logs = [log] if isinstance(log, str) else list(log)
         families.samples(source, 1, log=logs, **ranges)  # which checks them all
         if len(ranges) > MOST_RANGES:
             raise ValueError(f"There are {len(ranges)} ranges; the limit is {MOST_RANGES}.")
         self.source, self.names = source, list(ranges)
         self.low, self.high = np.array(families._box(ranges)).T
-        self._logs = np.isin(self.names, logs)
+        self.logs = np.isin(self.names, logs)
 
     def values(self, points: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             geometric = self.low ** (1 - points) * self.high**points
-        values = np.where(self._logs, geometric, self.low * (1 - points) + self.high * points)
+        values = np.where(self.logs, geometric, self.low * (1 - points) + self.high * points)
         return values.clip(self.low, self.high)
 
     def point(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             low, value, high = (
-                np.where(self._logs, np.log(x), x) for x in (self.low, values, self.high)
+                np.where(self.logs, np.log(x), x) for x in (self.low, values, self.high)
             )
         return (value - low) / np.where(high > low, high - low, 1)
 
@@ -55,6 +58,16 @@ class Box:
 
     def plants(self, points: np.ndarray) -> list[Plant]:
         return families._family(self.source, self.names, self.values(points))
+
+
+def require_ranges(caller: str, ranges: dict[str, Any]) -> None:
+    """A misspelt option arrives among them."""
+    for name, given in ranges.items():
+        if given is None or np.isscalar(given) or isinstance(given, os.PathLike | Policy):
+            raise TypeError(
+                f"{caller}() has no option {name!r}. If that is a parameter of the plant, give its "
+                f"range as {name}=(low, high)."
+            )
 
 
 def sobol(size: int, count: int, seed: int) -> np.ndarray:

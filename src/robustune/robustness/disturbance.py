@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from robustune import sweeps
-from robustune.analysis.posing import posed
+from robustune.analysis.posing import PolicyLike, posed
 from robustune.describing import inputs
 from robustune.describing.leaves import pytree, static
 from robustune.plants import Plant
@@ -24,6 +26,7 @@ from robustune.problem.batch import Trajectory
 from robustune.problem.loop import ClosedLoop
 from robustune.problem.scenario import require_disturbed
 from robustune.problem.wiring import require_sampled
+from robustune.tuning.progress import Progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,23 +47,26 @@ class Opponent:
 
 def worst_disturbance(
     problem: Problem,
-    policy: Any = None,
+    policy: PolicyLike | None = None,
     *,
     bound: ArrayLike,
     opponent: Policy | None = None,
     effort: float = 0,
     restarts: int = 4,
     seed: int = 0,
+    progress: bool = True,
 ) -> Opponent:
     """Tune a disturbance to maximise the problem's cost less `effort` times its own sum of squares.
 
     It adds to each scenario's own, and each entry stays within ±`bound`. By default it is a free
     sequence. An `opponent` such as `policies.Linear` feeds the nominal state back instead, through
     `bound * tanh(a / bound)`. The search begins from that, and from `restarts` random ones.
+    `progress` is as in `tune`.
     """
-    problem = posed(problem, policy, None)
-    contest = Contest(problem, bound, opponent, effort)
-    return contest.outcome(problem.theta, contest.best(problem.theta, [], restarts, seed))
+    problem = posed(problem, policy)
+    contest = Contest(problem, bound, opponent, effort, restarts)
+    with Progress(progress) as line:
+        return contest.outcome(problem.theta, contest.best(problem.theta, [], seed, line.show))
 
 
 @pytree
@@ -121,11 +127,26 @@ def disturbed(loop: ClosedLoop, k: Array, w: Array) -> ClosedLoop:
     return replace(loop, case=loop.case._replace(w=(loop.w(k) + w)[None]))
 
 
+@dataclass(frozen=True)
+class _Push:
+    """The opponent's law, held within its bound."""
+
+    law: Law
+    bound: np.ndarray
+    is_sequence: bool
+
+    def __call__(self, params: Any, k: Array, t: Array, x: Array) -> Array:
+        a = self.law.act(params, k, t, (), x, jnp.zeros_like(x))[0]
+        if self.is_sequence:
+            return jnp.where(abs(a) > self.bound, jnp.sign(a) * self.bound, a)
+        return self.bound * jnp.tanh(a / np.where(self.bound > 0, self.bound, 1))
+
+
 class Contest:
     """The problem's cost as a function of the controller's parameters θ and the opponent's, p."""
 
     def __init__(
-        self, problem: Problem, bound: Any, opponent: Policy | None, effort: float
+        self, problem: Problem, bound: Any, opponent: Policy | None, effort: float, restarts: int
     ) -> None:
         if not problem.has_cost or not problem.steps or problem._given["noise"]:
             raise ValueError(
@@ -134,6 +155,7 @@ class Contest:
             )
         require_sampled({"plants[0]": problem.plants[0]})
         self.problem, self.effort = problem, inputs.number(effort, "effort")
+        self.restarts = inputs.count(restarts, "restarts", 0)
         self.steps, wiring = problem.steps, problem._objective.wiring
         cores = {name: m.core for name, m in zip(wiring.names, wiring.models, strict=True)}
         require_disturbable(cores)
@@ -146,32 +168,27 @@ class Contest:
                 f"opponent is {opponent!r}, but it must be a policy, such as policies.Linear."
             )
         self._ports = Ports(wiring.ports.dt, core.nominal_size, core.nw)
-        opponent, self._law = opponent.connected(self._ports, "the opponent's side of the loop")
+        opponent, law = opponent.connected(self._ports, "the opponent's side of the loop")
         self.is_sequence = isinstance(opponent, Sequence)
         if self.is_sequence:
             opponent = opponent.bounded(params=(-self.bound, self.bound))
-        _check(self._law, self.is_sequence, self.steps)
+        _check(law, self.is_sequence, self.steps)
         self._parameters = Parameters(opponent)
         if not len(self._parameters.theta):
             raise ValueError(
                 "Every parameter of the opponent is fixed. Use free(name) to tune one."
             )
-        leading, cases = (
-            (problem.theta, self._parameters.theta, self.steps),
-            problem._objective.cases,
-        )
+        self._push = _Push(law, self.bound, self.is_sequence)
+        leading = problem.theta, self._parameters.theta, self.steps, 1.0
+        cases = problem._objective.cases
         self._calls = [(b.places, b.bind(self._program, leading, cases)) for b in wiring.batches]
 
-    def _push(self, params: Any, k: Array, t: Array, x: Array) -> Array:
-        a = self._law.act(params, k, t, (), x, jnp.zeros_like(x))[0]
-        if self.is_sequence:
-            return jnp.where(abs(a) > self.bound, jnp.sign(a) * self.bound, a)
-        return self.bound * jnp.tanh(a / np.where(self.bound > 0, self.bound, 1))
-
-    def _program(self, own: Trajectory, theta: Array, p: Array, steps: Array, _: None) -> Any:
+    def _program(
+        self, own: Trajectory, theta: Array, p: Array, steps: Array, on: Array, _: None
+    ) -> Any:
         def build(pieces: Any) -> _Contested:
             params = self._parameters.assembled(pieces, self._parameters.frozen)
-            return _Contested(own.at(theta), lambda *args: self._push(params, *args))
+            return _Contested(own.at(theta), lambda *args: on * self._push(params, *args))
 
         discount = self.problem._objective.discount
         horizon = sweeps.Horizon(steps, jnp.float64(discount) if discount < 1 else None)
@@ -179,12 +196,14 @@ class Contest:
         totals, slopes = swept(own, *args)
         return totals, jnp.concatenate([slope.ravel() for slope in slopes])
 
-    def at(self, theta: np.ndarray, p: np.ndarray) -> tuple[float, float, np.ndarray]:
+    def at(
+        self, theta: np.ndarray, p: np.ndarray, on: float = 1.0
+    ) -> tuple[float, float, np.ndarray]:
         """The cost, what the opponent maximises, and the gradient of that."""
         weights = self.problem._objective.weights
         totals, slopes = np.empty((*weights.shape, 2)), np.empty((*weights.shape, len(p)))
         for places, call in self._calls:
-            totals[places], slopes[places] = call(theta, p, self.steps, steps=self.steps)
+            totals[places], slopes[places] = call(theta, p, self.steps, on, steps=self.steps)
         counted = weights > 0
         weights, totals, slopes = weights[counted], totals[counted], slopes[counted]
         if not np.isfinite(totals).all():
@@ -195,7 +214,7 @@ class Contest:
         return weights @ totals[:, 0], weights @ totals @ [1, -self.effort], weights @ slopes
 
     def best(
-        self, theta: np.ndarray, earlier: list[np.ndarray], restarts: int, seed: int
+        self, theta: np.ndarray, earlier: list[np.ndarray], seed: int, show: Callable[[str], None]
     ) -> np.ndarray:
         """The best of the climbs from the given opponent, from `earlier` ones and from random ones."""
         own, rng = self._parameters, np.random.default_rng(inputs.count(seed, "seed", 0))
@@ -203,12 +222,15 @@ class Contest:
             np.isfinite(own.high - own.low), (own.high - own.low) / 2, self.bound.max()
         )
         starts = [own.theta, *earlier]
-        for i in range(inputs.count(restarts, "restarts", 0)):
+        for i in range(self.restarts):
             # In opposite pairs, of which the first has one sign throughout.
             draw = rng.normal(size=len(scale)) if i else np.ones(len(scale))
             starts.append(2 * own.theta - starts[-1] if i % 2 else own.theta + scale * draw)
-        with np.errstate(all="ignore"):
-            summits = [self._climb(theta, p.clip(own.low, own.high), scale) for p in starts]
+        summits = []
+        for i, p in enumerate(starts, 1):
+            show(f"Searching for the worst disturbance: climb {i} of {len(starts)}")
+            with np.errstate(all="ignore"):
+                summits.append(self._climb(theta, p.clip(own.low, own.high), scale))
         return max(summits, key=lambda summit: summit[0])[1]
 
     def _climb(
@@ -250,10 +272,13 @@ class Contest:
             [w] = policy.params.values()
             scenarios = self.scenarios(w[: self.steps].clip(-self.bound, self.bound))
         else:
-            push = ByIdentity(lambda t, x: self._push(policy.params, jnp.int64(0), t, x))
+            push = ByIdentity(functools.partial(self._push, policy.params, np.int64(0)))
             plants = tuple(plant._with(_Opposition(push, rests)) for plant in plants)  # type: ignore[arg-type]
-        cost, unopposed = self.at(theta, p)[0], problem.evaluate(theta, order=0).value
-        return Opponent(policy, float(cost), unopposed, plants, scenarios)
+        cost = float(self.at(theta, p)[0])
+        return Opponent(policy, cost, self.unopposed(theta), plants, scenarios)
+
+    def unopposed(self, theta: np.ndarray) -> float:
+        return float(self.at(theta, self._parameters.theta, on=0.0)[0])
 
     def scenarios(self, w: np.ndarray | None = None) -> tuple[Scenario, ...]:
         """The problem's, with a sequence added to their disturbances."""

@@ -11,13 +11,12 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
+from robustune.analysis.posing import PolicyLike, one_run, policy_of, wired
 from robustune.costs.cost import as_cost
 from robustune.describing import inputs
 from robustune.plants import Plant
-from robustune.policies import Policy
 from robustune.problem import Scenario
 from robustune.problem.batch import Trajectory
-from robustune.problem.scenario import starts_of
 from robustune.problem.wiring import Wiring, require_sampled
 from robustune.robustness.flow import Flow, Path, aligned, product
 from robustune.sweeps.rollout import step
@@ -58,7 +57,7 @@ class Convergence:
 
 def convergence(
     plant: Plant,
-    policy: Policy,
+    policy: PolicyLike,
     *,
     start: ArrayLike | None = None,
     scenario: Scenario | None = None,
@@ -98,14 +97,11 @@ def convergence(
 
 
 def running(
-    plant: Plant, policy: Policy, start: Any, scenario: Any, duration: float, backend: str
+    plant: Plant, policy: PolicyLike, start: Any, scenario: Any, duration: float, backend: str
 ) -> tuple[Flow, int]:
     require_sampled({"plant": plant})
-    if (start is None) == (scenario is None):
-        raise TypeError("Give either start=x0 or scenario=Scenario(...), and not both.")
-    scenarios = {"scenario": Scenario(start=start) if scenario is None else scenario}
-    x0 = starts_of(scenarios)
-    wiring = Wiring({"plant": plant}, policy, None if x0 is None else x0.size, backend)
+    scenarios, x0 = one_run(start, scenario)
+    wiring = wired(plant, policy, x0, backend)
     wiring.require_steps(steps := inputs.steps(duration, plant.dt))
     return Flow(wiring, wiring.cases(scenarios, x0, steps)), steps
 
@@ -120,12 +116,18 @@ def _defined(slopes: np.ndarray, dt: float) -> np.ndarray:
 
 
 def _values(
-    flow: Flow, path: Path, ks: np.ndarray, model: Plant, policy: Policy, cost: Any, backend: str
+    flow: Flow,
+    path: Path,
+    ks: np.ndarray,
+    model: Plant,
+    policy: PolicyLike,
+    cost: Any,
+    backend: str,
 ) -> np.ndarray:
     """At these steps and the next ones: over one duration more, or to the end if the policy has one."""
     require_sampled({"model": model})
     costs, steps = [("cost", as_cost(cost, "cost"))], len(path.z) - 1
-    wiring = Wiring({"model": model}, policy, path.x.shape[1], backend, costs)
+    wiring = Wiring({"model": model}, policy_of(policy), path.x.shape[1], backend, costs)
     if wiring.ports != flow.wiring.ports:
         raise ValueError("model and plant must have the same dt, inputs and outputs.")
     [batch], first = wiring.batches, np.append(ks, ks + 1)
@@ -154,6 +156,8 @@ def _value(own: Trajectory, theta: Array, each: tuple[Array, ...]) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Cycle:
+    """A periodic orbit of the loop, with all its states."""
+
     stable: bool  #: whether every multiplier is inside the unit circle
     period: float  #: in seconds
     #: Floquet's, the largest first. That of a shift along a free-running cycle is left out.
@@ -176,7 +180,7 @@ class Cycle:
 
 def cycle(
     plant: Plant,
-    policy: Policy,
+    policy: PolicyLike,
     *,
     start: ArrayLike | None = None,
     scenario: Scenario | None = None,

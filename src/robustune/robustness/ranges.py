@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robustune.algebra.lyapunov import MARGIN
+from robustune.analysis.posing import PolicyLike, policy_of
 from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.plants.families import Source
@@ -51,7 +52,7 @@ class StableRange:
 
 def stable_range(
     source: Source,
-    policy: Policy,
+    policy: PolicyLike,
     /,
     *,
     nominal: Mapping[str, float] | None = None,
@@ -61,19 +62,24 @@ def stable_range(
     samples: int = 32,
     seed: int = 0,
     log: str | Iterable[str] = (),
+    backend: str = "auto",
     **ranges: tuple[float, float],
 ) -> StableRange:
     """The part of a box, around the nominal plant, in which the loop stays stable.
 
-    `source`, `log` and the ranges are as in `families.samples`, and `at` and `scenario` as in
-    `stability`. A nominal value is the one in `nominal`, else the source's own or its default, else
+    `source`, `log` and the ranges are as in `families.samples`, and `at`, `scenario` and `backend` as
+    in `stability`. A nominal value is the one in `nominal`, else the source's own or its default, else
     the middle of the range. `test="singular-value"` asks that every error shrink on every step.
     """
     if test not in _TESTS:
         raise ValueError(f"test is {test!r}, but it must be {' or '.join(map(repr, _TESTS))}.")
-    box, near = Box(source, ranges, log), None if at is None else nominal_state(at, "at")
+    box, near = (
+        Box("stable_range", source, ranges, log),
+        None if at is None else nominal_state(at, "at"),
+    )
     centre = box.point(_nominal(box, nominal or {}))
-    scores = Scores(box, partial(_figures, policy, near, scenario, test == "singular-value"))
+    singular = test == "singular-value"
+    scores = Scores(box, partial(_figures, policy_of(policy), near, scenario, singular, backend))
     [(beyond, figure)], size = scores(centre[None]), len(centre)
     if beyond >= 0:
         return StableRange(False, box.named(centre), float(figure), {}, 0.0, {}, None)
@@ -123,12 +129,17 @@ def _room(
 
 
 def _figures(
-    policy: Policy, near: Any, scenario: Scenario | None, singular: bool, plants: list[Plant]
+    policy: Policy,
+    near: Any,
+    scenario: Scenario | None,
+    singular: bool,
+    backend: str,
+    plants: list[Plant],
 ) -> np.ndarray:
     """For each plant: how far past the boundary it is, which is below 0 only if it passes; and the figure."""
     named = {f"The plant with {plant.name}": plant for plant in plants}
     named = named if len(named) == len(plants) else {f"plant {i}": p for i, p in enumerate(plants)}
-    wiring = Wiring(named, policy, None if near is None else len(near), "auto")
+    wiring = Wiring(named, policy, None if near is None else len(near), backend)
     if not wiring.time_invariant:
         raise ValueError(
             "The plant or the policy depends on time, so poles say nothing about the loop's "
@@ -160,7 +171,7 @@ def _nominal(box: Box, given: Mapping[str, float]) -> np.ndarray:
             f"nominal has {unknown[0]!r}, which has no range. They are {', '.join(box.names)}."
         )
     if isinstance(box.source, Plant):
-        own = own_values(box.source, box.names)
+        own = _own_values(box.source, box.names)
     else:
         defaults = {k: x.default for k, x in inspect.signature(box.source).parameters.items()}
         own = {
@@ -179,6 +190,6 @@ def _nominal(box: Box, given: Mapping[str, float]) -> np.ndarray:
     return point
 
 
-def own_values(plant: Plant, names: Iterable[str]) -> dict[str, Any]:
+def _own_values(plant: Plant, names: Iterable[str]) -> dict[str, Any]:
     params = plant.params
     return {k: params[k] if isinstance(params, Mapping) else getattr(params, k) for k in names}

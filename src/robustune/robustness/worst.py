@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from robustune.problem import Problem
 from robustune.problem.judging.report import Report
 from robustune.requirements import PoleDecay
 from robustune.robustness.box import Box, Scores, highest, spread, together
+from robustune.tuning.progress import Progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,15 +44,18 @@ def worst_plant(
     samples: int = 32,
     seed: int = 0,
     log: str | Iterable[str] = (),
+    progress: bool = True,
     **ranges: tuple[float, float],
 ) -> Worst:
     """Search a box for the least stable loop, the worst figure of each requirement, and the highest cost.
 
     `source`, `log` and the ranges are as in `families.samples`. The policy is the problem's own unless
     one is given. Climbs begin from the best of the corners and of `samples` points between them.
+    `progress` is as in `tune`.
     """
-    trial, box = Trial(posed(problem, policy)), Box(source, ranges, log)
-    points, scores, tried = trial.search(box, samples, seed)
+    trial, box = Trial(posed(problem, policy)), Box("worst_plant", source, ranges, log)
+    with Progress(progress) as line:
+        points, scores, tried = trial.search(box, samples, seed, line.show)
     order = trial.by_gravity(scores)
     distinct = np.array(list(dict.fromkeys(map(tuple, points[order]))))
     plants = box.plants(distinct)
@@ -111,15 +115,41 @@ class Trial:
             return self.on(plants)._plant_costs(self.problem.theta)
         return np.where(stable, -np.inf, np.inf)
 
-    def search(self, box: Box, samples: int, seed: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """For each figure, the worst point and its score; and how many plants were tried."""
-        scores, first = Scores(box, self.figures), spread(len(box.names), samples, seed)
-        summits = scores.run(together([highest(first, i) for i in range(len(self.causes))]))
-        points, heights = map(np.array, zip(*summits, strict=True))
+    def search(
+        self, box: Box, samples: int, seed: int, show: Callable[[str], None], bars: Any = np.inf
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        """For each figure, the worst point and its score; and how many plants were tried.
+
+        It does not climb if figures are past their `bars` already, and each of those is worst at a corner.
+        """
+
+        def figures(plants: list[Plant]) -> np.ndarray:
+            show(f"Searching the box: {len(scores.known):,} plants tried")
+            return self.figures(plants)
+
+        scores, first = Scores(box, figures), spread(len(box.names), samples, seed)
+        points, heights = first[scores(first).argmax(axis=0)], scores(first).max(axis=0)
+        if not (past := heights > bars).any() or (points[past] % 1).any():
+            summits = scores.run(together([highest(first, i) for i in range(len(self.causes))]))
+            points, heights = map(np.array, zip(*summits, strict=True))
         points[heights == np.inf] = (
             points[0] if heights[0] >= self.edge else points[heights == np.inf]
         )
         return points, heights, len(scores.known)
+
+    def bars(self, tolerance: float) -> np.ndarray:
+        """The figures past which a plant is worse than all the problem's own."""
+        own = self.figures(self.problem.plants).max(axis=0)
+        soft = ~self.hard & (np.arange(len(own)) < len(own) - 1)
+        bars = self.limits.copy()
+        # Only the worst soft figure is minimised, and beside a cost only until it is met.
+        if (level := own[soft].max(initial=-1e9)) > 0 or not self.problem.has_cost:
+            bars[soft] = level + tolerance * (1 + abs(level))
+        if np.isfinite(own[-1]):
+            bars[-1] = own[-1] + tolerance * abs(own[-1])
+        if own[0] > bars[0]:
+            bars[0] = own[0] + tolerance * abs(own[0] - self.edge)
+        return bars
 
     def by_gravity(self, scores: np.ndarray) -> list[int]:
         """Instability, failures (hard ones first), the cost, and then what comes nearest to failing."""

@@ -14,18 +14,18 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from robustune.output.charts.sheets import Limit, Panel, Sheet
 from robustune.output.charts.study import Study
 from robustune.tuning.result import STAGES, Iteration
 
 # Red and amber are kept for limits, and grey for the plants that are not named.
-_PLANTS = "#1f6fc4", "#1a9850", "#8e44ad", "#00a8b5", "#d95fb0", "#7a5230", "#8f9a12", "#27346b"
+COLOURS = "#1f6fc4", "#1a9850", "#8e44ad", "#00a8b5", "#d95fb0", "#7a5230", "#8f9a12", "#27346b"
 _LIMITS = {True: ("#c62828", "#7f1010", "#f0605d"), False: ("#e08600", "#9c5a00", "#d9b000")}
 _DASHES = "-", (0, (5, 2)), (0, (1, 1.2)), (0, (6, 1.5, 1, 1.5))
 _CROWD: dict[bool, Any] = {True: ("#8d959e", "-"), False: ("#b06a6a", "--")}  # by stability
-_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 class ShownOnce(Figure):
@@ -51,8 +51,9 @@ def draw_sheet(figure: Figure, study: Study, sheet: Sheet) -> None:
     for axes_column, column in zip(grid.T, zip(*sheet.rows, strict=True), strict=True):
         for axes, panel in zip(axes_column, column, strict=True):
             if panel:
-                axes.set_xscale("log" if sheet.in_frequency else "linear")
                 _draw_panel(axes, study, panel, styles)
+                if sheet.in_frequency:
+                    _rule_decades(axes)
                 if len(panels) < rows * columns:
                     axes.tick_params(labelbottom=True)
                 lowest = axes
@@ -79,8 +80,8 @@ def _draw_panel(axes: Axes, study: Study, panel: Panel, styles: dict[int, Any]) 
     # Far outside the frame, where a line's slope is still true but no renderer overflows.
     far = low - 1e3 * (high - low), high + 1e3 * (high - low)
     axes.set(xlim=panel.x_range, ylim=panel.y_range)
-    axes.set_ylabel(_words(panel.label, 24), **_VERBATIM)
-    axes.set_title(_words(panel.title, 34), fontsize="medium", **_VERBATIM)
+    axes.set_ylabel(wrapped(panel.label, 24), **VERBATIM)
+    axes.set_title(wrapped(panel.title, 34), fontsize="medium", y=1, **VERBATIM)
     axes.grid(True, alpha=0.25)
     if panel.in_degrees:
         steps = [1.8, 3.6, 7.2, 9] if high - low > 600 else [1.5, 3, 4.5, 9]
@@ -109,6 +110,17 @@ def _draw_panel(axes: Axes, study: Study, panel: Panel, styles: dict[int, Any]) 
             axes.add_collection(crowd, autolim=False)
 
 
+def _rule_decades(axes: Axes) -> None:
+    """Matplotlib's own minor ticks and powers of ten would take most of the time to draw."""
+    axes.set_xscale("log")
+    axes.xaxis.set(minor_locator=NullLocator(), major_formatter="{x:g}")
+    low, high = np.log10(axes.get_xlim())
+    x = np.outer(10.0 ** np.arange(np.floor(low), high), range(2, 10)).repeat(3)
+    rules = Line2D(x, np.resize([0, 1, np.nan], len(x)), color="0.93", linewidth=0.5, zorder=0)
+    rules.set(transform=axes.get_xaxis_transform(), in_layout=False)
+    axes.add_artist(rules)
+
+
 def _draw_limit(axes: Axes, limit: Limit, far: tuple[float, float], style: Any) -> None:
     for side, outside in zip((limit.low, limit.high), far, strict=True):
         side = np.where(np.isfinite(side), side.clip(*far), np.nan)
@@ -127,7 +139,7 @@ def _draw_limit(axes: Axes, limit: Limit, far: tuple[float, float], style: Any) 
 
 def _style(study: Study, plant: int) -> dict[str, Any]:
     dashes = "-" if study.rest.stable[plant] else "--"
-    return {"color": _PLANTS[study.named.index(plant)], "linestyle": dashes, "linewidth": 1.3}
+    return {"color": COLOURS[study.named.index(plant)], "linestyle": dashes, "linewidth": 1.3}
 
 
 def _plant_entries(study: Study, drawn: set[int]) -> list[tuple[Any, str]]:
@@ -145,7 +157,7 @@ def _plant_entries(study: Study, drawn: set[int]) -> list[tuple[Any, str]]:
     return entries
 
 
-def _words(text: str, width: int) -> str:
+def wrapped(text: str, width: int) -> str:
     """Wrapped, and cut in the middle past three lines. A control character would break an SVG."""
     plain = "".join(c if c.isprintable() else " " for c in text)
     plain = plain if len(plain) <= 3 * width else f"{plain[: 2 * width]}…{plain[-width // 2 :]}"
@@ -154,7 +166,7 @@ def _words(text: str, width: int) -> str:
 
 def _legend(figure: Figure, entries: Sequence[tuple[Any, str]], width: float) -> float:
     """Returns about the inches that it takes. Labels are set late, or a leading _ would hide one."""
-    labels = [_words(label, 44) for _, label in entries]
+    labels = [wrapped(label, 44) for _, label in entries]
     longest = max(len(line) for label in labels for line in label.split("\n"))
     columns = min(len(labels), max(int(width / (0.7 + 0.072 * longest)), 1))
     legend = figure.legend(
@@ -166,15 +178,15 @@ def _legend(figure: Figure, entries: Sequence[tuple[Any, str]], width: float) ->
         fontsize="small",
     )
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, **_VERBATIM)
+        text.set(text=label, **VERBATIM)
     return 0.2 * -(-sum(label.count("\n") + 1 for label in labels) // columns)
 
 
 def _notes(figure: Figure, notes: Sequence[str], width: float) -> float:
     if not notes:
         return 0
-    text = "\n".join(_words(note, int(15 * width)) for note in notes)
-    figure.supxlabel(text, fontsize="small", color="0.4", **_VERBATIM)
+    text = "\n".join(wrapped(note, int(15 * width)) for note in notes)
+    figure.supxlabel(text, fontsize="small", color="0.4", **VERBATIM)
     return 0.16 * (text.count("\n") + 1)
 
 
