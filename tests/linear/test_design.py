@@ -119,6 +119,23 @@ def test_operating_points():
         rt.lqr(plant.with_saturation((-1, 1)), UNIT, at=[0.5, 0])
 
 
+def test_an_input_that_enters_squared_and_a_pair_that_is_no_equilibrium():
+    drone = rt.Plant(lambda t, x, u, p: 1e-4 * u**2 - 9 - x, dt=0, nx=1, nu=1)
+    assert_allclose(rt.linear.equilibrium(drone).u, 300)
+    assert_allclose(rt.linear.linearize(drone, at=7.01, u=400).model.matrices().B, 0.08)
+    with pytest.raises(ValueError, match=r"rests at \[7.\], not at \[1.\]"):
+        rt.linear.linearize(drone, at=1, u=400)
+
+
+def test_a_long_recursion_settles_on_the_regulator():
+    found, regulator = (
+        rt.linear.riccati_recursion(A, B, 1, 1, steps=2000, W=1),
+        rt.lqr(SLIDES, UNIT),
+    )
+    assert_allclose(found.K[:1500], np.broadcast_to(regulator.K, (1500, 1, 2)), rtol=1e-13)
+    assert_allclose(-np.diff(found.noise_cost[:1500]), np.trace(regulator.P), rtol=1e-11)
+
+
 def test_following_a_trajectory():
     plant = rt.Plant(pendulum, dt=0, nx=2, nu=1, params=10).sampled(0.02)
     path = rt.simulate(plant, rt.policies.Sequence(normal(100)), start=[0.1, 0], duration=2)
@@ -176,6 +193,11 @@ def test_no_controller_of_full_order_beats_lqg(dt, form):
         ),
         (lambda: rt.lqr(SLIDES, Quadratic(1, 1, u_goal=3)), "cost.u_goal"),
         (lambda: rt.lqr(SLIDES, UNIT, duration=1).q([1, 0], 0, k=10), "from 0 to 9"),
+        (lambda: rt.linear.riccati_recursion(A, B, 1, 1, steps=3).q([1, 0], 0, -1), "from 0 to 2"),
+        (lambda: rt.linear.riccati_recursion(A, B, 1, 1, steps=3, W=-1), "not a covariance"),
+        (lambda: rt.linear.sdp(SLIDES, Quadratic(1, 1, goal=1), NOISE), "regulates to zero"),
+        (lambda: rt.linear.kalman(SLIDES, 0.1), "must be Noise"),
+        (lambda: rt.lqr(SLIDES, UNIT, along=np.zeros((5, 2))), "must be a pair"),
         (lambda: rt.linear.kalman(SLIDES, rt.Noise(measurement=1)), "gets no process noise"),
         (
             lambda: rt.linear.kalman(
@@ -186,7 +208,7 @@ def test_no_controller_of_full_order_beats_lqg(dt, form):
     ],
 )
 def test_refusals(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         call()
 
 

@@ -164,3 +164,42 @@ def test_one_start_leaves_a_second_axis_with_sensible_gains(dt):
     assert result.converged
     assert "more starts" in result.status
     assert_allclose(result.policy.K, rt.lqr(plant, cost).K, atol=1e-4)
+
+
+def large(dt, scale=1.0, inputs=6):
+    """24 states in units far apart, with an unstable mode."""
+    units = np.geomspace(0.01, 100, 24)
+    A = scale * normal(24, 24) / 24**0.5 - 0.8 * np.eye(24)
+    plant = rt.Plant.linear(A * units / units[:, None], normal(24, inputs) / units[:, None], dt=0)
+    return plant.sampled(dt) if dt else plant, Quadratic(units**2, 1), np.diag(1 / units)
+
+
+@pytest.mark.parametrize("dt", [0, 0.1])
+def test_many_gains_reach_the_regulators_in_few_steps(dt):
+    plant, cost, starts = large(dt, scale=1.2)
+    result = rt.tune(
+        rt.Problem(plants=plant, policy=Linear(np.zeros((6, 24))), cost=cost, starts=starts)
+    )
+    assert result.converged and result.iterations < 40
+    assert_allclose(result.policy.K @ starts, rt.lqr(plant, cost).K @ starts, atol=1e-7)
+
+
+@pytest.mark.parametrize("dt", [0, 0.1])
+@pytest.mark.parametrize("share", [0.1, 0.8])
+def test_products_and_hessians_agree_on_many_states_and_a_patterned_gain(dt, share):
+    (plant, cost, starts), rng = large(dt, 0.5, 2), np.random.default_rng(0)
+    policy = Linear(np.zeros((2, 24))).fixed(K=rng.random((2, 24)) > share)
+    problem = rt.Problem(
+        plants=[plant, large(dt, 0.6, 2)[0]], policy=policy, cost=cost, starts=starts
+    )
+    newton, by_products = (rt.tune(problem, method=m, restarts=0) for m in ("newton", "newton-cg"))
+    assert newton.converged and by_products.converged
+    assert_allclose(by_products.cost, newton.cost, rtol=1e-11)
+    theta = problem.but(policy=newton.policy).theta
+    step = 1e-5 * theta * rng.normal(size=len(theta))
+    change = (problem.evaluate(theta + step).gradient - problem.evaluate(theta - step).gradient) / 2
+    for product in (
+        problem.evaluate(theta, 2).hessian @ step,
+        problem._quadratics.product(theta, step),
+    ):
+        assert_allclose(product * theta, change * theta, atol=1e-6 * abs(change * theta).max())

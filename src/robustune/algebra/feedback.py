@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from robustune.algebra.lyapunov import Lyapunov
+from robustune.algebra.lyapunov import Lyapunov, Modes
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +100,11 @@ class Closed:
         return [(r.R, r.C @ XC), (BPB, r.V)], XC, XC + r.M
 
     @property
+    def frozen(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With P and X held still, the Hessian takes a change D to 2 Σ left D right."""
+        return self._parts[0]
+
+    @property
     def outputs(self) -> np.ndarray:
         """The second moment of y."""
         return self._parts[0][0][1]
@@ -113,23 +118,51 @@ class Closed:
 
     def frozen_hessian(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """By these entries of F, with P and X held still. Its Newton step is eq. 121 or 125."""
-        terms = (
-            left[rows[:, None], rows] * right[columns[:, None], columns]
-            for left, right in self._parts[0]
-        )
+        terms = (a[rows[:, None], rows] * b[columns[:, None], columns] for a, b in self.frozen)
         return 2 * sum(terms, np.zeros(()))
 
-    def hessian(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """One more Lyapunov equation for each entry. The change in X enters as the transpose."""
+    @cached_property
+    def _sides(self) -> tuple[np.ndarray, np.ndarray]:
+        """A change D in F changes P by δP = cost(2 slack' D C), and so the gradient by 2 B' δP reach."""
         r, (pairs, _, S) = self.regulator, self._parts
         BP = r.B.T @ self.P
         slack = pairs[0][0] @ self.K - r.N.T - (BP @ r.A if r.discrete else BP)
-        reach = r.B @ self.F @ pairs[-1][1] - S
+        return slack, r.B @ self.F @ pairs[-1][1] - S
+
+    def product(self, D: np.ndarray) -> np.ndarray:
+        """The Hessian times a change in F. The change in X enters as the transpose of that in P."""
+        r, (slack, reach) = self.regulator, self._sides
+        through_P = r.B.T @ self.loop.cost(slack.T @ D @ r.C) @ reach
+        through_X = slack @ self.loop.covariance(r.B @ D @ reach.T) @ r.C.T
+        return 4 * (through_P + through_X) + 2 * sum(a @ D @ b for a, b in self.frozen)
+
+    def hessian(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """By these entries of F."""
+        modes = self.loop.modes if 4 <= len(rows) >= self.F.size / 4 else None
+        cross = self._by_modes(modes, rows, columns) if modes else self._by_entry(rows, columns)
+        return self.frozen_hessian(rows, columns) + 2 * (cross + cross.T)
+
+    def _by_entry(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """B' δP reach, by one more Lyapunov equation for each entry."""
+        r, (slack, reach) = self.regulator, self._sides
         cross = np.empty((len(rows), len(rows)))
         at_once = max(2**22 // len(r.A) ** 2, 1)
         for first in range(0, len(rows), at_once):
             some = slice(first, first + at_once)
-            half = r.C[columns[some], :, None] * slack[rows[some], None, :]
-            changes = self.loop.cost(half + half.transpose(0, 2, 1))
-            cross[some] = 2 * (r.B.T @ changes @ reach)[:, rows, columns]
-        return self.frozen_hessian(rows, columns) + cross + cross.T
+            changes = self.loop.cost(2 * r.C[columns[some], :, None] * slack[rows[some], None, :])
+            cross[some] = (r.B.T @ changes @ reach)[:, rows, columns]
+        return cross
+
+    def _by_modes(self, modes: Modes, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The same where each such equation is diagonal, so that all of them take two products."""
+        r, (slack, reach) = self.regulator, self._sides
+        B, reach = r.B.T @ modes.left.T, reach.T @ modes.left.T
+        C, slack = r.C @ modes.right, slack @ modes.right
+
+        def summed(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> np.ndarray:
+            left, right = ((x[:, None] * y).reshape(-1, len(r.A)) for x, y in ((a, b), (c, d)))
+            return (left @ modes.weights @ right.T).real.reshape(len(a), len(b), len(c), len(d))
+
+        i, j = rows[:, None], columns[:, None]
+        first, second = summed(B, C, slack, reach), summed(B, slack, C, reach)
+        return first[rows, j, i, columns] + second[rows, i, j, columns]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robustune.algebra.lyapunov import Lyapunov, symmetric
+from robustune.algebra.lyapunov import Lyapunov, symmetric, typical_speed
 
 _EPSILON = np.finfo(float).eps
 _GOOD, _ACCEPTABLE = 1e-13, 1e-8  # relative residuals
@@ -18,6 +18,8 @@ _GOOD, _ACCEPTABLE = 1e-13, 1e-8  # relative residuals
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """Of an algebraic Riccati equation."""
+
     P: np.ndarray  #: the least cost from x is x'Px
     K: np.ndarray  #: u = -K x, which is strictly stabilising
     residual: float  #: the equation's error, as a share of its terms' sizes
@@ -56,10 +58,10 @@ class Equation(NamedTuple):
                 raise ValueError(
                     f"The Riccati equation has no stabilising solution to give: {self._cause(best)}."
                 )
-        return Solution(best.P, best.K, best.residual)
+        return Solution(best.P, best.K, float(best.residual))
 
     def gain(self, P: np.ndarray) -> np.ndarray:
-        return _solve(*self.gain_terms(P))
+        return np.linalg.solve(*self.gain_terms(P))
 
     def gain_terms(self, P: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         BP = self.B.T @ P
@@ -75,7 +77,7 @@ class Equation(NamedTuple):
 
     def _trial(self, P: np.ndarray) -> _Trial:
         weight, coupling = self.gain_terms(P)
-        K = _solve(weight, coupling)
+        K = np.linalg.solve(weight, coupling)
         terms = self._terms(P, K, coupling)
         error = terms[0] + terms[1] + terms[2] + terms[3]
         residual = _size(error) / (sum(map(_size, terms)) or 1)
@@ -89,7 +91,7 @@ class Equation(NamedTuple):
         for count in range(60):
             if not trial.loop.stable or (best.residual <= _GOOD and not slow):
                 break
-            step = trial.loop.cost(self._precise_error(trial) if len(P) <= 100 else trial.error)
+            step = trial.loop.cost(self._precise_error(trial) if slow or count else trial.error)
             if count >= 3 and not _size(step) < change and best.residual < _ACCEPTABLE:
                 break
             trial, change = self._trial(trial.P + step), _size(step)
@@ -101,6 +103,8 @@ class Equation(NamedTuple):
 
     def _precise_error(self, trial: _Trial) -> np.ndarray:
         """In extended precision where there is any, and in a form that an error in K barely changes."""
+        if len(self.A) > 100:  # BLAS has no such precision, so it would take too long
+            return trial.error
         A, B, Q, R, N, P, K = (M.astype(np.longdouble) for M in (*self[:5], trial.P, trial.K))
         closed, NK = A - B @ K, N @ K
         flow = closed.T @ P @ closed - P if self.discrete else closed.T @ P + P @ closed
@@ -123,45 +127,33 @@ class Equation(NamedTuple):
         )
 
     def _routes(self) -> Iterator[Callable[[], np.ndarray]]:
-        yield self._doubling if self.discrete else self._hamiltonian
+        yield self._doubling
         yield lambda: self._pencil(balanced=True)
         yield lambda: self._pencil(balanced=False)
         yield self._from_any_stabilising_gain
 
     def _without_cross_term(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A, G = B R⁻¹ B' and Q, after the change of input that removes N."""
-        G = self.B @ _solve(self.R, self.B.T)
+        G = self.B @ np.linalg.solve(self.R, self.B.T)
         if not self.N.any():
             return self.A, G, self.Q
-        feedback = _solve(self.R, self.N.T)
+        feedback = np.linalg.solve(self.R, self.N.T)
         return self.A - self.B @ feedback, G, self.Q - self.N @ feedback
 
     def _doubling(self) -> np.ndarray:
         """After k rounds, P is the least cost over 2^k steps."""
         A, G, P = self._without_cross_term()
         n, identity = len(A), np.eye(len(A))
+        if not self.discrete:
+            A, G, P = _discretised(A, G, P)
         for _ in range(45):
-            both = _solve(identity + G @ P, np.concatenate([A, G], axis=1))
+            both = np.linalg.solve(identity + G @ P, np.concatenate([A, G], axis=1))
             P = P + A.T @ (P @ both[:, :n])
             both = A @ both
             A, G = both[:, :n], G + both[:, n:] @ A.T
             if not 1e-16 < np.vdot(A, A) < 1e100:
                 break
         return symmetric(P)
-
-    def _hamiltonian(self) -> np.ndarray:
-        """From the stable invariant subspace, with the states and the cost rescaled."""
-        from scipy.linalg import lapack, schur
-
-        A, G, Q = self._without_cross_term()
-        n, H = len(A), np.block([[A, -G], [-Q, -A.T]])
-        if not np.isfinite(H).all():
-            raise np.linalg.LinAlgError
-        scales = lapack.dgebal(H - np.diag(H.diagonal()), scale=1)[3]
-        half = 2.0 ** np.round(np.log2(scales[:n] / scales[n:]) / 2)
-        scales = np.concatenate([half, 1 / half])
-        basis = scales[:, None] * schur(H * scales / scales[:, None], sort="lhp")[1][:, :n]
-        return symmetric(_solve(basis[:n].T, basis[n:].T))
 
     def _pencil(self, balanced: bool) -> np.ndarray:
         """By the QZ method, which never inverts R."""
@@ -204,15 +196,12 @@ class Equation(NamedTuple):
         return marginal
 
 
-def _solve(M: np.ndarray, right: np.ndarray) -> np.ndarray:
-    if len(M) > 64:  # NumPy's own BLAS, whose threads are the ones already awake
-        return np.linalg.solve(M, right)
-    from scipy.linalg import lapack
-
-    _, _, solution, singular = lapack.dgesv(M, right)
-    if singular:
-        raise np.linalg.LinAlgError
-    return solution
+def _discretised(A: np.ndarray, G: np.ndarray, Q: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The discrete equation with the same solution, by a Cayley transform of the Hamiltonian matrix."""
+    n, joint = len(A), np.vstack([np.hstack([A, -G]), np.hstack([Q, A.T])])
+    shift = 1.1 * typical_speed(joint)  # off any lone eigenvalue
+    inverse = 2 * shift * np.linalg.inv(joint - shift * np.eye(2 * n))
+    return np.eye(n) + inverse[:n, :n], inverse[:n, n:], -inverse[n:, :n]
 
 
 def _size(M: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from robustune.algebra.riccati import Equation, Solution
 from robustune.compiler import require_memory
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
+from robustune.linear.design import at_step
 
 
 def dare(
@@ -52,18 +54,17 @@ class Recursion:
 
     def value(self, x: ArrayLike, k: int = 0) -> float:
         """The least expected cost from state x at step k."""
-        x = inputs.vector(x, "x", self.P.shape[1], "state")
-        return float(x @ self.P[k] @ x + self.noise_cost[k])
+        x, (P, added) = self._state(x), at_step(k, self.P, self.noise_cost)
+        return float(x @ P @ x + added)
 
     def q(self, x: ArrayLike, u: ArrayLike, k: int = 0) -> float:
         """The same, if the input at step k is u."""
-        x, u = (
-            inputs.vector(x, "x", self.P.shape[1], "state"),
-            inputs.vector(u, "u", self.K.shape[1], "input"),
-        )
-        return self.value(x, k) + float(
-            (u + self.K[k] @ x) @ self.curvature[k] @ (u + self.K[k] @ x)
-        )
+        K, curvature = at_step(k, self.K, self.curvature)
+        miss = inputs.vector(u, "u", len(K), "input") + K @ self._state(x)
+        return self.value(x, k) + float(miss @ curvature @ miss)
+
+    def _state(self, x: ArrayLike) -> np.ndarray:
+        return inputs.vector(x, "x", self.P.shape[1], "state")
 
     def __repr__(self) -> str:
         return f"Recursion({counted(len(self.K), 'step')}, K[0]={self.K[0]})"
@@ -93,49 +94,68 @@ def riccati_recursion(
             raise ValueError(
                 f"{name} has {len(stack)} matrices, but it needs one for each of the {steps} steps."
             )
-
-    def at(k: int) -> tuple[Equation, np.ndarray]:
-        A, B, Q, R, N, noise = (
-            given | {name: stack[k] for name, stack in varying.items()}
-        ).values()
-        equation = _equation(A, B, Q, R, N, discrete=True)
-        return equation, inputs.square(
-            np.asarray(noise), "W", len(equation.A), "A has that many states"
-        )
-
-    equation, noise = at(0)
-    n, m = equation.B.shape
+    first = given | {name: stack[0] for name, stack in varying.items()}
+    noise = first.pop("W")
+    equation = _equation(**first, discrete=True)
+    (n, m), why = equation.B.shape, f"A has {counted(len(equation.A), 'state')}"
     require_memory(
-        8.0 * steps * (n + m) ** 2, f"A recursion of {steps:,} steps", "Use the infinite horizon."
+        24.0 * steps * (n + m) ** 2, f"A recursion of {steps:,} steps", "Use the infinite horizon."
     )
-    result = Recursion(
-        np.empty((steps, m, n)),
-        np.empty((steps + 1, n, n)),
-        np.zeros(steps + 1),
-        np.empty((steps, m, m)),
-    )
-    P = result.P[steps] = inputs.square(
-        inputs.array(terminal, "terminal"), "terminal", n, f"A has {counted(n, 'state')}"
-    )
+    each = equation._asdict() | {"W": inputs.square(np.asarray(noise), "W", n, why)}
+    for name, stack in varying.items():
+        whole = stack.shape[1:] == each[name].shape  # or else a number for each step
+        each[name] = stack if whole else stack * np.eye(len(each[name]))
+    if not all(map(inputs.is_semidefinite, symmetric(each["W"]).reshape(-1, n, n))):
+        raise ValueError("W has a negative eigenvalue, so it is not a covariance.")
+    F = _joined([each["A"], each["B"]], -1)
+    above = _joined([each["Q"], each["N"]], -1)
+    J = symmetric(_joined([above, _joined([each["N"].swapaxes(-1, -2), each["R"]], -1)], -2))
+    last = inputs.square(inputs.array(terminal, "terminal"), "terminal", n, why)
+    with np.errstate(all="ignore"):
+        K, P, curvature = _backwards(F, J, last, steps)
+    added = (P[1:] * each["W"]).sum((1, 2))
+    return Recursion(K, P, np.append(added[::-1].cumsum()[::-1], 0), curvature)
+
+
+def _joined(parts: list[np.ndarray], axis: int) -> np.ndarray:
+    """Side by side or one above another, where any may lead with time."""
+    time = max(part.shape[:-2] for part in parts)
+    return np.concatenate([np.broadcast_to(M, time + M.shape[-2:]) for M in parts], axis)
+
+
+def _backwards(F: np.ndarray, J: np.ndarray, last: np.ndarray, steps: int) -> tuple[Any, Any, Any]:
+    """K, P and R + B'PB, for x' = F (x, u) and the cost (x, u)' J (x, u)."""
+    (n, size), constant = F.shape[-2:], F.ndim == J.ndim == 2
+    F, J = (np.broadcast_to(M, (steps, *M.shape[-2:])) for M in (F, J))
+    K, curvature = np.empty((steps, size - n, n)), np.empty((steps, size - n, size - n))
+    P, both = np.empty((steps + 1, n, n)), np.eye(size, n)  # (x, u) = both x
+    P[steps] = last
     for k in reversed(range(steps)):
-        equation, noise = at(k) if varying else (equation, noise)
-        result.curvature[k], coupling = equation.gain_terms(P)
-        K = result.K[k] = _least(result.curvature[k], coupling, k)
-        closed, NK = equation.A - equation.B @ K, equation.N @ K
-        result.noise_cost[k] = result.noise_cost[k + 1] + np.vdot(P, noise)
-        with np.errstate(all="ignore"):
-            P = result.P[k] = symmetric(
-                closed.T @ P @ closed + equation.Q + K.T @ equation.R @ K - NK - NK.T
-            )
-        if not np.isfinite(P).all():
+        rows = F[k, :, n:].T @ P[k + 1] @ F[k] + J[k, n:]
+        curvature[k], K[k] = rows[:, n:], _least(rows[:, n:], rows[:, :n], k)
+        both[n:] = -K[k]
+        closed = F[k] @ both
+        P[k] = symmetric(closed.T @ P[k + 1] @ closed + both.T @ J[k] @ both)
+        if not math.isfinite(P[k].sum()):
             raise ValueError(
                 f"The cost overflows {steps - k} steps from the end: no input moves some unstable mode."
             )
-    return result
+        if constant and not k % 8 and _is_settled(P[k], P[k + 1]):
+            K[:k], P[:k], curvature[:k] = K[k], P[k], curvature[k]
+            break
+    return K, P, curvature
+
+
+def _is_settled(P: np.ndarray, later: np.ndarray) -> bool:
+    """To the last bits, in each state's own units."""
+    units = np.sqrt(abs(P.diagonal()))
+    return bool((abs(P - later) <= 1e-15 * units * units[:, None]).all())
 
 
 def _least(curvature: np.ndarray, coupling: np.ndarray, k: int) -> np.ndarray:
     """The minimising gain. An input that changes nothing, such as a free one on the last step, is 0."""
+    if len(curvature) == 1 and curvature[0, 0] > 0:
+        return coupling / curvature
     units = np.sqrt(np.where(curvature.diagonal() > 0, curvature.diagonal(), 1))[:, None]
     sizes, axes = np.linalg.eigh(curvature / units / units.T)
     flat, slopes = abs(sizes) <= 1e-14, axes.T @ (coupling / units)

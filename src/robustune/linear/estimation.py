@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from robustune.algebra.riccati import Equation
-from robustune.linear.design import Weighted, linear_matrices
+from robustune.linear.design import Weighted, as_noise, linear_matrices
 from robustune.plants import Plant
+from robustune.plants.models import Matrices
 from robustune.policies import StateSpace
 from robustune.problem.noise import Noise
 from robustune.problem.open_loop import OpenLoop
@@ -36,16 +37,19 @@ class Kalman:
 
 def kalman(plant: Plant, noise: Noise) -> Kalman:
     """The gains of the best linear estimator. Noise that enters both state and output is allowed for."""
-    m = linear_matrices(OpenLoop(plant), "kalman")
-    W, V, cross = noise.moments(m.G, m.H, "plant")
+    return _estimator(linear_matrices(OpenLoop(plant), "kalman"), noise, bool(plant.dt))
+
+
+def _estimator(m: Matrices, noise: Noise, discrete: bool) -> Kalman:
+    W, V, cross = as_noise(noise).moments(m.G, m.H, "plant")
     try:
-        dual = Equation(m.A.T, m.C.T, W, V, cross, bool(plant.dt)).solve()
+        dual = Equation(m.A.T, m.C.T, W, V, cross, discrete).solve()
     except ValueError as error:
         cause = str(error).partition(": ")[2]
         for regulators, estimators in _IN_AN_ESTIMATORS_WORDS.items():
             cause = cause.replace(regulators, estimators)
         raise ValueError(f"There is no stable estimator: {cause}") from None
-    M = np.linalg.solve(m.C @ dual.P @ m.C.T + V, m.C @ dual.P).T if plant.dt else None
+    M = np.linalg.solve(m.C @ dual.P @ m.C.T + V, m.C @ dual.P).T if discrete else None
     return Kalman(dual.K.T, M, dual.P)
 
 
@@ -58,10 +62,9 @@ def lqg(plant: Plant, cost: Any, noise: Noise, *, form: str = "current") -> Stat
     if form not in ("current", "predictor"):
         raise ValueError(f"form is {form!r}, but it must be 'current' or 'predictor'.")
     loop = OpenLoop(plant)
-    m, weighted = linear_matrices(loop, "lqg"), Weighted.of(loop, cost)
-    if any(goal is not None and goal.any() for goal in weighted[1:]):
-        raise ValueError("lqg regulates to zero. Measure the state and input from their goals.")
-    equation, estimator = weighted.equation(m, bool(plant.dt)), kalman(plant, noise)
+    m, weighted = linear_matrices(loop, "lqg"), Weighted.of(loop, cost).about_zero("lqg")
+    discrete = bool(plant.dt)
+    equation, estimator = weighted.equation(m, discrete), _estimator(m, noise, discrete)
     regulator, D = equation.solve(), np.zeros((plant.nu, len(m.C)))
     direct = form == "current" and estimator.M is not None
     if direct:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from robustune.algebra.riccati import Equation
 from robustune.describing import inputs
-from robustune.linear.design import Weighted
+from robustune.linear.design import Weighted, at_step, on_outputs, process_noise
 from robustune.linear.equations import riccati_recursion
 from robustune.linear.operating import resting
 from robustune.plants import Plant
@@ -40,13 +41,24 @@ class Regulator:
     average_cost: float | None  #: per step or second, over the infinite horizon with noise
     _noise_cost: Any
     _curvature: np.ndarray
-    _policy: Linear | str  # or why there is none
+    _ports: Ports
+    _C: np.ndarray
+    _y0: np.ndarray
 
-    @property
+    @functools.cached_property
     def policy(self) -> Linear:
-        if isinstance(self._policy, str):
-            raise ValueError(self._policy)
-        return self._policy
+        """The gain on the output, which must determine every state."""
+        if self.t is not None and not self._ports.dt:
+            raise ValueError(
+                "A gain that varies in continuous time cannot run. Use plant.sampled(dt)."
+            )
+        K = on_outputs(self.K, self._C)
+        if K is None:
+            raise ValueError(
+                "K needs every state, but the plant's output does not give them all. Use linear.lqg, "
+                "or tune a policy on the output."
+            )
+        return Linear(K, u0=self.u0, y0=self._y0)._but(_ports=self._ports)
 
     def value(self, z: ArrayLike, k: int = 0) -> float:
         """The least expected cost from z at time `t[k]`; over the infinite horizon, less the average."""
@@ -65,9 +77,7 @@ class Regulator:
         return self.value(z, k) + float(miss @ curvature @ miss)
 
     def _at(self, k: int, *arrays: Any) -> list[Any]:
-        if self.t is not None and not 0 <= k < len(arrays[0]):
-            raise ValueError(f"k is {k}, but it must be from 0 to {len(arrays[0]) - 1}.")
-        return [array if self.t is None else array[k] for array in arrays]
+        return list(arrays) if self.t is None else at_step(k, *arrays)
 
     def __repr__(self) -> str:
         if self.t is not None:
@@ -99,12 +109,11 @@ def lqr(
             then for running in that scenario.
         along: A trajectory to follow instead: what `simulate` returns, or a pair `(x, u)`.
     """
-    loop, noise = OpenLoop(plant, scenario), noise or Noise()
+    loop, noise = (
+        OpenLoop(plant, scenario),
+        process_noise(Noise() if noise is None else noise, "lqr"),
+    )
     weighted = Weighted.of(loop, cost)
-    if noise.measurement is not None:
-        raise ValueError(
-            "lqr measures the state exactly. For measurement noise, use linear.lqg or tune."
-        )
     if scenario is not None and (along is not None or loop.time_varying):
         raise ValueError(
             "A scenario sets an equilibrium, so it cannot go with `along` or a plant that depends on time."
@@ -124,7 +133,7 @@ def lqr(
         return _discrete(loop, weighted, terminal, noise, m, (z0, u0, y0))
     rest = resting(loop, _first(at, weighted.goal), weighted.u_goal, hold_state=True)
     rest = replace(rest, y=rest.y - _first(loop.r, 0))  # the policy adds the reference back
-    m = loop.at(rest.z, rest.u)[0]
+    m = loop.at(rest.z, rest.u).matrices
     _require_aimed_at(weighted.goal, rest.x, "cost.goal")
     _require_aimed_at(weighted.u_goal, rest.u, "cost.u_goal")
     if duration is not None and plant.dt:
@@ -132,12 +141,13 @@ def lqr(
         z0, u0, y0 = (np.broadcast_to(v, (steps + 1, len(v))) for v in (rest.z, rest.u, rest.y))
         return _discrete(loop, weighted, terminal, noise, m, (z0, u0[1:], y0[1:]))
     equation, W = weighted.equation(m, bool(plant.dt)), noise.moments(m.G, m.H, "plant")[0]
+    seen = loop.ports, m.C, rest.y
     if duration is not None:
         t = np.linspace(0, inputs.number(duration, "duration", positive=True), _TIMES)
         P, extra = _riccati_flow(equation, _last_weight(loop, terminal, m, rest.z), W, t)
         z0, u0, R = (np.broadcast_to(v, (_TIMES, *v.shape)) for v in (rest.z, rest.u, equation.R))
-        why = "A gain that varies in continuous time cannot run. Use plant.sampled(dt)."
-        return Regulator(np.array([equation.gain(p) for p in P]), P, z0, u0, t, None, extra, R, why)
+        K = np.array([equation.gain(p) for p in P])
+        return Regulator(K, P, z0, u0, t, None, extra, R, *seen)
     if terminal is not None:
         raise ValueError(
             "A terminal cost needs an end. Give a `duration`, or leave `terminal` out."
@@ -145,8 +155,7 @@ def lqr(
     solution = equation.solve()
     curvature = _require_minimum(equation.gain_terms(solution.P)[0])
     average = float(np.vdot(solution.P, W)) if noise.process is not None else None
-    policy = _policy(loop.ports, solution.K, m.C, rest.u, rest.y)
-    return Regulator(solution.K, solution.P, rest.z, rest.u, None, average, 0.0, curvature, policy)
+    return Regulator(solution.K, solution.P, rest.z, rest.u, None, average, 0.0, curvature, *seen)
 
 
 def _first(*choices: Any) -> Any:
@@ -172,11 +181,14 @@ def _require_minimum(curvature: np.ndarray) -> np.ndarray:
 
 
 def _trajectory(loop: OpenLoop, along: Any, duration: float | None) -> tuple[Any, ...]:
-    x, u = (
-        inputs.array(v, "along")
-        for v in (along if isinstance(along, tuple | list) else (along.x, along.u))
-    )
-    u, dt = u.reshape(len(u), -1), loop.ports.dt
+    pair = (along.x, along.u) if hasattr(along, "x") else along
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(
+            f"along is a {type(along).__name__}, but it must be a pair (x, u), or what simulate or "
+            "ddp's result.trajectory() returns."
+        )
+    x, u = (inputs.array(v, "along") for v in pair)
+    x, u, dt = x.reshape(len(x), -1), u.reshape(len(u), -1), loop.ports.dt
     if not dt:
         raise ValueError(
             "A trajectory has a row for each step, so the plant needs plant.sampled(dt)."
@@ -201,7 +213,7 @@ def _last_weight(loop: OpenLoop, terminal: Any, m: Matrices, z: np.ndarray) -> n
         return np.zeros((len(z), len(z)))
     weighted = Weighted.of(loop, terminal, "terminal")
     if weighted.goal is not None:
-        _require_aimed_at(weighted.goal, loop.at(z, np.zeros(loop.ports.nu))[3], "terminal.goal")
+        _require_aimed_at(weighted.goal, loop.at(z, np.zeros(loop.ports.nu)).x, "terminal.goal")
     Q = weighted.equation(m, True).Q
     return Q[-1] if Q.ndim == 3 else Q
 
@@ -220,8 +232,8 @@ def _discrete(
     found = riccati_recursion(
         A, B, Q, R, N, steps=len(u0), terminal=_last_weight(loop, terminal, m, z0[-1]), W=W
     )
-    t, policy = np.arange(len(z0)) * loop.ports.dt, _policy(loop.ports, found.K, m.C, u0, y0)
-    return Regulator(found.K, found.P, z0, u0, t, None, found.noise_cost, found.curvature, policy)
+    t, seen = np.arange(len(z0)) * loop.ports.dt, (loop.ports, m.C, y0)
+    return Regulator(found.K, found.P, z0, u0, t, None, found.noise_cost, found.curvature, *seen)
 
 
 def _riccati_flow(
@@ -243,14 +255,3 @@ def _riccati_flow(
     if not flow.success or not math.isfinite(flow.y.sum()):
         raise ValueError(f"The Riccati equation could not be integrated: {flow.message}")
     return flow.y.T[::-1, 1:].reshape(len(t), *e.A.shape), flow.y[0, ::-1]
-
-
-def _policy(
-    ports: Ports, K: np.ndarray, C: np.ndarray, u0: np.ndarray, y0: np.ndarray
-) -> Linear | str:
-    if np.any(np.linalg.matrix_rank(C) < C.shape[-1]):
-        return (
-            "K needs every state, but the plant's output does not give them all. Use linear.lqg, or "
-            "tune a policy on the output."
-        )
-    return Linear(K @ np.linalg.pinv(C), u0=u0, y0=y0)._but(_ports=ports)

@@ -10,7 +10,7 @@ import numpy as np
 
 from robustune.algebra.lyapunov import Lyapunov
 from robustune.describing import extras
-from robustune.linear.design import Weighted, linear_matrices
+from robustune.linear.design import Weighted, linear_matrices, process_noise
 from robustune.plants import Plant
 from robustune.problem.noise import Noise
 from robustune.problem.open_loop import OpenLoop
@@ -20,6 +20,8 @@ _MOST_STATES = 60
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """What `sdp` returns."""
+
     K: np.ndarray  #: u = -K x
     P: np.ndarray
     covariance: np.ndarray  #: of (x, u) in the steady state
@@ -37,12 +39,8 @@ def sdp(plant: Plant, cost: Any, noise: Noise, *, form: str = "primal") -> Progr
         raise ValueError(f"form is {form!r}, but it must be 'primal' or 'dual'.")
     loop = OpenLoop(plant)
     m = linear_matrices(loop, "sdp")
-    e = Weighted.of(loop, cost).equation(m, bool(plant.dt))
-    W, (n, nu) = noise.moments(m.G, m.H, "plant")[0], m.B.shape
-    if noise.measurement is not None:
-        raise ValueError(
-            "sdp measures the state exactly. For measurement noise, use linear.lqg or tune."
-        )
+    e = Weighted.of(loop, cost).about_zero("sdp").equation(m, bool(plant.dt))
+    W, (n, nu) = process_noise(noise, "sdp").moments(m.G, m.H, "plant")[0], m.B.shape
     if n > _MOST_STATES:
         raise ValueError(
             f"The plant has {n} states, and sdp takes at most {_MOST_STATES}. Use lqr."

@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from robustune.compiler import Loops
 from robustune.planning.lines import Lines
 from robustune.problem.loop import ClosedLoop
+from robustune.problem.open_loop import in_line
 
 
 class Expansion(NamedTuple):
@@ -80,9 +81,9 @@ class Course:
         return c if self.steer is None else self.steer(k, self.y(k, z), c)
 
     def advance(self, k: Array, z: Array, u: Array) -> Array:
-        loop, model = self.loop, self.loop.member.model
-        following = model.step(jnp.int64(0), loop.time(k), self.state(z)[0], u, loop.w(k))
-        return ravel_pytree((model.realigned(following), self._memory(u)))[0]
+        loop = self.loop
+        following = in_line(loop.member.model, loop.time(k), self.state(z)[0], u, loop.w(k))
+        return ravel_pytree((following, self._memory(u)))[0]
 
     def _memory(self, u: Array) -> Any:
         """A law may remember the last input, and nothing else."""

@@ -53,7 +53,9 @@ class MPC:
         start: The nominal state that the estimates begin from; by default `at`, or zero.
         at: A nominal state near the equilibrium to hold; by default the cost's goal, or zero.
         method: "ddp" or "ilqr".
+        tolerance: A step has converged when it could gain no more than this share of the cost.
         max_iterations: For each step. The input is then the best so far.
+        backend: "auto", "native" or "xla".
     """
 
     def __init__(
@@ -164,6 +166,7 @@ class MPC:
 
     @property
     def dt(self) -> float:
+        """The models' sample time."""
         return self.ports.dt
 
     def reset(self) -> None:
@@ -176,6 +179,9 @@ class MPC:
         other = copy.copy(self)
         other.reset()
         return other
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return copy.copy(self)  # a step replaces the state, and changes nothing in place
 
     def step(
         self,

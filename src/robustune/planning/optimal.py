@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robustune.describing import inputs
+from robustune.linear.design import on_outputs
 from robustune.planning.choices import Choices
 from robustune.planning.fleet import input_limits, within_reach
-from robustune.planning.result import Planned, on_outputs
+from robustune.planning.result import Planned
 from robustune.planning.solver import STATUS, Stop
 from robustune.planning.trajectories import Outcome, Trajectories
 from robustune.planning.watch import Watch
@@ -22,6 +23,7 @@ from robustune.problem import Problem
 from robustune.requirements.constraints import Path
 from robustune.tuning.result import Iteration
 
+_MOST_ITERATIONS = 100_000  # the history is laid out beforehand
 _TOO_LARGE = float(Stop.OVERFLOW), float(Stop.UNDEFINED)
 _KINKED = "; the cost or a plant may have a kink there: give a saturation as `limits`, or use tune"
 _FRAGILE = (
@@ -37,7 +39,7 @@ def ddp(
     *,
     method: str = "ddp",
     limits: tuple[ArrayLike | None, ArrayLike | None] | None = None,
-    guess: ArrayLike | None = None,
+    guess: Any = None,
     tolerance: float = 1e-12,
     max_iterations: int = 500,
 ) -> Planned:
@@ -48,9 +50,9 @@ def ddp(
         method: "ddp" uses the second derivatives of the dynamics, and "ilqr" leaves them out.
         limits: `(low, high)` on the input.
         guess: Nominal states to begin near, with shape `(steps + 1, nx)`, or
-            `(plants, starts, steps + 1, nx)`. They need not obey the dynamics.
+            `(plants, starts, steps + 1, nx)`. They need not obey the dynamics. A simulation serves too.
         tolerance: It has converged when a step could gain no more than this share of the cost.
-        max_iterations: The most steps to take.
+        max_iterations: The most steps to take. It never takes more than 100,000.
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"ddp needs a Problem, but got a {type(problem).__name__}.")
@@ -60,7 +62,7 @@ def ddp(
     _require_plannable(problem)
     if not (type(tolerance) is float and 0 < tolerance < 1):  # a short solve feels the full check
         tolerance = inputs.number(tolerance, "tolerance", positive=True)
-    budget = inputs.count(max_iterations, "max_iterations", 1)
+    budget = min(inputs.count(max_iterations, "max_iterations", 1), _MOST_ITERATIONS)
     clips = input_limits(limits, problem.plants[0].nu)
     remembered = 1 << max(budget + 1, 511).bit_length()
 
@@ -153,7 +155,7 @@ def _require_plannable(problem: Problem) -> None:
 
 def _spread(program: Trajectories, guess: Any) -> list[np.ndarray]:
     """For each batch, shape (steps + 1, trajectories, nx)."""
-    given, wiring = inputs.array(guess, "guess"), program.fleet.wiring
+    given, wiring = inputs.array(getattr(guess, "x", guess), "guess"), program.fleet.wiring
     given = given[:, None] if given.ndim == 1 else given
     guesses = []
     for batch in wiring.batches:

@@ -13,6 +13,7 @@ from robustune.algebra.riccati import Equation
 from robustune.compiler import Loops
 from robustune.costs.cost import Step
 from robustune.describing.snapshot import snapshot
+from robustune.linear.design import as_noise
 from robustune.planning import targets
 from robustune.planning.estimation import Covariances, Estimate, uncertain_states
 from robustune.planning.fleet import Fleet, Leaves
@@ -41,13 +42,9 @@ def read_by_costs(wiring: Wiring) -> set[str]:
 
 
 def covariances(wiring: Wiring, noise: Noise | None) -> list[Covariances]:
-    if not isinstance(noise, Noise | None):
-        raise TypeError(
-            f"noise is a {type(noise).__name__}, but it must be Noise(process=..., ...)."
-        )
     if noise is None:
         return [Covariances()] * len(wiring.batches)
-    if noise.process is None or noise.measurement is None or noise.start is not None:
+    if as_noise(noise).process is None or noise.measurement is None or noise.start is not None:
         raise ValueError(
             "The estimator weighs process noise against measurement noise, so give both, and no "
             "`start`: Noise(process=..., measurement=...). Without `noise` it trusts the sensors."
@@ -128,7 +125,8 @@ def _curvature(
         raise ValueError(
             f"No equilibrium of {name} was found that has the least cost among its neighbours, and the "
             "terminal cost, a gain and offset_free each need one. Give a nominal state near it as "
-            "`at`; or use terminal=None or a terminal cost of your own, without the other two."
+            "`at`, and its input as the cost's `u_goal`; or use terminal=None or a terminal cost of "
+            "your own, without the other two."
         )
     H = (H + H.T) / 2
     try:

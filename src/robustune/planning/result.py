@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from robustune.analysis.simulation import Simulation
+from robustune.linear.design import on_outputs
 from robustune.policies import Linear
 from robustune.policies.policy import Ports
 from robustune.tuning.result import Result
@@ -15,6 +16,8 @@ from robustune.tuning.result import Result
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Planned(Result):
+    """What `ddp` returns: a `Result`, with the trajectories and the feedback about them."""
+
     #: With one trajectory, u = u_k - gains[k] (z - z_k) near it, for all of the plant's states z.
     gains: np.ndarray | None
     _records: Any  # for each batch: its plants' places, and (steps + 1, trajectories, x y r u)
@@ -51,12 +54,3 @@ class Planned(Result):
             )
         run = self.trajectory()
         return Linear(K, u0=run.u, y0=(run.y - run.r)[:-1])._but(_ports=self._ports)
-
-
-def on_outputs(gains: np.ndarray, C: Any) -> np.ndarray | None:
-    """The same gains on y, if y gives the whole state."""
-    if C.shape[1] == C.shape[2] and (np.eye(C.shape[1]) == C).all():
-        return gains
-    if not np.isfinite(C).all() or (np.linalg.matrix_rank(C) < C.shape[2]).any():
-        return None
-    return gains @ np.linalg.pinv(C)

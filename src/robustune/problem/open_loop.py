@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from robustune.plants import Plant
-from robustune.plants.models import Matrices
+from robustune.plants.models import Matrices, Model
 from robustune.policies.policy import Law, Policy, Ports
-from robustune.problem.scenario import Scenario
+from robustune.problem.batch import Trajectory
+from robustune.problem.scenario import Cases, Scenario
 from robustune.problem.wiring import Wiring
 
 
@@ -22,56 +24,83 @@ class Idle(Policy):
         return Law(lambda params, k, t, memory, y, r: (jnp.zeros(ports.nu), memory))
 
 
+def in_line(model: Model, t: Any, z: Any, u: Any, w: Any) -> Any:
+    """A step after which, as before it, each delay line has its oldest input first."""
+    return model.realigned(model.step(jnp.int64(0), t, z, u, w))
+
+
+class Local(NamedTuple):
+    """The plant near a state and an input."""
+
+    matrices: Matrices
+    following: np.ndarray  # the next state, or its rate
+    y: np.ndarray
+    x: np.ndarray  # the nominal state
+
+
 class OpenLoop:
     """`r` is the scenario's last reference, if it has one, and `w` its last disturbance."""
 
     def __init__(self, plant: Plant, scenario: Scenario | None = None) -> None:
         wiring = Wiring({"plant": plant}, Idle(()), None, "auto")
         self.plant, self.ports, self.time_varying = plant, wiring.ports, bool(wiring.time_varying)
-        [batch] = wiring.batches
-        self.core, self._model = batch.example.model.core, batch.first.model
-        held, given = wiring.held(scenario), scenario is not None and scenario.reference is not None
-        self.r = (np.zeros(self.ports.ny) if held.r is None else held.r[0, 0]) if given else None
-        self.w = np.zeros(self.core.nw) if held.w is None else held.w[0, 0]
-        self._jacobian = jax.jacrev if "custom_vjp_call" in batch.primitives else jax.jacfwd
-        self._compiled = jax.jit(jax.vmap(self._expand))
+        [self._batch], self.core = wiring.batches, wiring.models[0].core
+        self.r, self.w = None, np.zeros(self.core.nw)
+        if scenario is not None:
+            held = wiring.held(scenario)
+            if scenario.reference is not None:
+                self.r = np.zeros(self.ports.ny) if held.r is None else held.r[0, 0]
+            self.w = self.w if held.w is None else held.w[0, 0]
+
+    @functools.cached_property
+    def matrices(self) -> Matrices:
+        """Of a linear plant."""
+        return self.plant.model.matrices()
 
     def lifted(self, x: np.ndarray) -> np.ndarray:
+        """Every state, for a nominal one."""
         if self.plant.is_linear:
-            return x @ self.plant.model.matrices().nominal
-        return np.asarray(ravel_pytree(self._model.lift(jnp.asarray(x)))[0])
+            return x @ self.matrices.nominal
+        return self._run(x, np.zeros((1, self.plant.nx)), np.zeros((1, self.ports.nu)))[0][0]
 
-    def at(
-        self, z: np.ndarray, u: np.ndarray
-    ) -> tuple[Matrices, np.ndarray, np.ndarray, np.ndarray]:
-        """The Jacobians; and the next state or its rate, the output and the nominal state."""
+    def at(self, z: np.ndarray, u: np.ndarray) -> Local:
         if self.plant.is_linear:
-            m = self.plant.model.matrices()
-            return m, m.A @ z + m.B @ u + m.G @ self.w, m.C @ z + m.H @ self.w, m.nominal @ z
+            m = self.matrices
+            return Local(m, m.A @ z + m.B @ u + m.G @ self.w, m.C @ z + m.H @ self.w, m.nominal @ z)
         return jax.tree.map(lambda rows: rows[0], self.along(z[None], u[None]))
 
-    def along(self, z: np.ndarray, u: np.ndarray) -> Any:
-        """The same with a row for each step, from step 0."""
-        results = jax.tree.map(np.asarray, self._compiled(np.arange(len(z)), z, u))
-        if not all(np.isfinite(part).all() for part in jax.tree.leaves(results)):
+    def along(self, z: np.ndarray, u: np.ndarray) -> Local:
+        """With a row for each step, from step 0."""
+        found = self._run(np.zeros(self.core.start_size), z, u)[1]
+        if not all(np.isfinite(part).all() for part in jax.tree.leaves(found)):
             raise ValueError(
                 "The plant has no finite derivative there. Look for a division by zero, or a root or "
                 "norm of zero."
             )
-        return results
+        return found
 
-    def _expand(self, k: Array, z: Array, u: Array) -> Any:
-        model, t = self._model.near_rest(jnp.bool_(False)), k * self.ports.dt
-        state_of = ravel_pytree(model.lift(jnp.zeros(self.core.start_size)))[1]
+    def _run(self, x: np.ndarray, z: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Local]:
+        each = (np.arange(len(z)) * float(self.ports.dt))[None], z[None], u[None]
+        call = self._batch.bind(_expand, (x, self.w), Cases(np.zeros((len(z), 0))), each)
+        return jax.tree.map(lambda rows: rows[0], call(steps=1))
 
-        def parts(z: Array, u: Array, w: Array) -> tuple[Array, ...]:
-            following = model.realigned(model.step(jnp.int64(0), t, state_of(z), u, w))
-            return (
-                ravel_pytree(following)[0],
-                model.observe(t, state_of(z), w),
-                model.nominal(state_of(z)),
-            )
 
-        w = jnp.asarray(self.w)
-        (A, B, G), (C, _, H), (nominal, _, _) = self._jacobian(parts, (0, 1, 2))(z, u, w)
-        return Matrices(A, B, C, G, H, nominal), *parts(z, u, w)
+def _expand(own: Trajectory, x: Array, w: Array, each: Any) -> tuple[Array, Local]:
+    """The state that x is lifted to; and the plant at one step's time, state and input."""
+    (t, *point), model = each, own.member.model.near_rest(jnp.bool_(False))
+    lifted, state_of = ravel_pytree(model.lift(x))
+    xi, edges = jnp.concatenate([*point, w]), np.cumsum([len(part) for part in point])
+
+    def parts(xi: Array) -> Any:
+        z, u, w = jnp.split(xi, edges)
+        following = ravel_pytree(in_line(model, t, z := state_of(z), u, w))[0]
+        return following, model.observe(t, z, w), model.nominal(z)
+
+    if "custom_vjp_call" in own.batch.primitives:  # which JAX cannot run forwards
+        values, slopes = parts(xi), jax.jacrev(parts)(xi)
+    else:
+        values, linear = jax.linearize(parts, xi)
+        slopes = [columns.T for columns in own.loops.each(linear, jnp.eye(len(xi)))]
+    blocks: Any = (jnp.split(M, edges, axis=1) for M in slopes)
+    (A, B, G), (C, _, H), (nominal, _, _) = blocks
+    return lifted, Local(Matrices(A, B, C, G, H, nominal), *values)

@@ -111,10 +111,25 @@ class Quadratics:
         A, B, C = grown(plant.A), grown(plant.B, 1), grown(plant.C, 1)
         return Regulator(A, B, C, Q, R, N, W, V, M, self.discrete)
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether θ is entries of F, as it is unless a subclass builds F otherwise."""
+        return bool(self.fixed.size)
+
     def changed(self, change: Callable[[Regulator], Regulator]) -> Quadratics:
         other = copy.copy(self)
         other.regulators, other._latest = list(map(change, self.regulators)), (b"?", [])
         return other
+
+    def spread(self, change: np.ndarray) -> np.ndarray:
+        """A change in θ as one in F."""
+        D = np.zeros_like(self.fixed)
+        D[self.rows, self.columns] = self.signs * change
+        return D
+
+    def gathered(self, by_F: Any) -> np.ndarray:
+        """A gradient by F as one by θ."""
+        return self.signs * by_F[self.rows, self.columns]
 
     def gain(self, theta: np.ndarray) -> np.ndarray:
         F = self.fixed.copy()
@@ -136,9 +151,7 @@ class Quadratics:
             if not math.isfinite(results[0]):
                 return math.inf, *(np.full((len(theta),) * n, np.nan) for n in range(1, order + 1))
             if order >= 1:
-                results.append(
-                    self.signs * sum(loop.gradient()[self.rows, self.columns] for loop in loops)
-                )
+                results.append(self.gathered(sum(loop.gradient() for loop in loops)))
             if order >= 2:
                 results.append(self.curvature(theta, Closed.hessian))
         return tuple(results)
@@ -148,12 +161,15 @@ class Quadratics:
         with np.errstate(all="ignore"):
             loops = self.closed(theta)
             gradients = [
-                loop.gradient()[self.rows, self.columns]
-                if math.isfinite(loop.value)
-                else np.nan * theta
+                self.gathered(loop.gradient()) if math.isfinite(loop.value) else np.nan * theta
                 for loop in loops
             ]
-        return np.array([loop.value for loop in loops]), self.signs * gradients
+        return np.array([loop.value for loop in loops]), np.array(gradients)
+
+    def product(self, theta: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """The Hessian times a direction, by two Lyapunov equations for each plant."""
+        D = self.spread(direction)
+        return self.gathered(sum(loop.product(D) for loop in self.closed(theta)))
 
     def curvature(self, theta: np.ndarray, of: Callable[..., np.ndarray]) -> np.ndarray:
         if len(theta) > 1000:

@@ -6,13 +6,14 @@ import contextlib
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from robustune.algebra.feedback import Closed, Regulator
 from robustune.problem.quadratic import Quadratics
 from robustune.tuning.landscape import Landscape, Point
-from robustune.tuning.methods import Method
+from robustune.tuning.methods import Method, NewtonCG, QuasiNewton
 from robustune.tuning.run import MORE_STARTS, OutOfIterations, Run, Verdict
 from robustune.tuning.search import Found, Stop, descend
 
@@ -38,6 +39,8 @@ class Exact(Landscape):
         return self.quadratics.evaluate(theta, 1)[1]
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
+        if self.quadratics.is_direct:
+            return self.quadratics.product(at.theta, direction)
         if self._hessian_at is None or self._hessian_at[0] is not at:
             self._hessian_at = at, self.quadratics.evaluate(at.theta, 2)[2]
         return self._hessian_at[1] @ direction
@@ -72,10 +75,45 @@ class Alternating(Method):
         self.radius = min(2 * self.length * stretch, 1.0)
 
 
+class Whitened(NewtonCG):
+    """In coordinates where the frozen Hessian is near the identity, so that few products are needed.
+
+    That Hessian is a sum of Kronecker products, and one such product stands in for it.
+    """
+
+    def _measure(self, here: Point) -> None:
+        exact: Any = getattr(self.landscape, "inner", self.landscape)  # under any penalty
+        own = self.quadratics = exact.quadratics
+        pairs = [pair for loop in own.closed(here.theta) for pair in loop.frozen]
+        left = np.sum([a * b.trace() for a, b in pairs], 0)
+        right = np.sum([b * a.trace() for a, b in pairs], 0) / (left.trace() or 1)
+        coupled = 2 * here.free.sum() > own.fixed.size
+        self.left, self.right = (_inverse_root(M, coupled) for M in (left, right))
+
+    def _outward(self, step: np.ndarray) -> np.ndarray:
+        own, free = self.quadratics, self.here.free
+        return own.gathered(self.left @ own.spread(step * free) @ self.right.T) * free
+
+    def _inward(self, gradient: np.ndarray) -> np.ndarray:
+        own, free = self.quadratics, self.here.free
+        return own.gathered(self.left.T @ own.spread(gradient * free) @ self.right) * free
+
+
+def _inverse_root(M: np.ndarray, coupled: bool) -> np.ndarray:
+    """T such that T'MT is the identity; or, unless `coupled`, has its diagonal."""
+    own = abs(M.diagonal())
+    units = 1 / np.sqrt(np.where(own > 1e-24 * own.max(), own, own.max() or 1))
+    sizes, axes = np.linalg.eigh(M * units * units[:, None] if coupled else np.eye(len(M)))
+    sizes = np.where(abs(sizes) > 1e-12, abs(sizes), 1)  # a direction that nothing excites
+    return units[:, None] * axes / np.sqrt(sizes) @ axes.T
+
+
 def quadratic(
     run: Run, quadratics: Quadratics, theta: np.ndarray, restarts: int, seed: int
 ) -> Verdict:
     landscape = Exact(quadratics)
+    if quadratics.is_direct and run.method in (QuasiNewton, NewtonCG):
+        run.method = Whitened
     results: list[tuple[Found, np.ndarray]] = []
     failures: list[np.ndarray] = []
     if _has_one_minimum(quadratics):
@@ -156,11 +194,12 @@ def _eased(run: Run, quadratics: Quadratics, theta: np.ndarray, iterations: int)
     poles = np.concatenate([loop.loop.poles for loop in quadratics.closed(theta)])
     speed = np.median(abs(poles - 1 if quadratics.discrete else poles)) or 1.0
     damping = max(rate, 0) + (gap := max(rate, 0.1 * speed))
+    quick = Whitened if run.method is Whitened else Alternating  # which forms a dense matrix
     for _ in range(100):
         if len(run.history) >= last:
             break
         landscape = Exact(quadratics.changed(partial(Regulator.damped, rate=damping)))
-        theta = descend(Alternating(landscape), theta, 1e-3, run.record, most=3).point.theta
+        theta = descend(quick(landscape), theta, 1e-3, run.record, most=3).point.theta
         if damping - _rate(quadratics, theta) < 1.5 * gap:  # slow going, so use the curvature
             theta = run.rough(landscape, theta)
         rate = _rate(quadratics, theta)
