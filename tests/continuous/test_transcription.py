@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import solve_continuous_are
+from scipy.optimize import minimize_scalar
 
 import robustune as rt
 from robustune.costs import Quadratic
-from robustune.policies import PID, Linear, Sequence
+from robustune.policies import PID, Linear, Sequence, Timed
 from robustune.tuning import collocation, multiple_shooting
 
 both = pytest.mark.parametrize("solve", [multiple_shooting, collocation])
@@ -74,6 +75,38 @@ def test_they_agree_with_tune_on_unlike_plants_with_memory_bounds_and_a_discount
     assert_allclose(result.x[1][0, [0, -1]], run.x[[0, -1]], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("solve", "policy"),
+    [
+        (multiple_shooting, Timed(np.zeros(15), hold=3, blend=True).bounded(u=(-0.7, None))),
+        (collocation, Linear(np.full((40, 1, 1), 0.5)).fixed(K=np.arange(40)[:, None, None] < 3)),
+    ],
+)
+def test_policies_that_go_by_the_clock_agree_with_tune(solve, policy):
+    """Spans share some of the blocks, and the plants differ in their number of states."""
+    plant = rt.Plant.linear(1.05, 0.2, dt=1)
+    given = {"cost": Quadratic(1, 1), "starts": [[1]], "duration": 40}
+    problem = rt.Problem(plants=[plant, plant.with_delay(1)], policy=policy, **given)
+    result, wanted = solve(problem), rt.tune(problem)
+    assert result.converged
+    assert_allclose(result.cost, wanted.cost, rtol=1e-7)
+
+
+def test_collocation_integrates_across_a_saturation():
+    """x falls at 1 until K x = 1, and then decays."""
+
+    def exact(K):
+        tail = (1 + 0.1 * K**2) * (1 - np.exp(-2 * (K + 1))) / (2 * K**3)
+        return (1 + 0.1 * K**2) * (27 - K**-3) / 3 + tail
+
+    plant = rt.Plant.linear(0, 1, dt=0).with_saturation((-1, 1))
+    given = {"policy": Linear(1), "cost": Quadratic(1, 0.1), "starts": [[3]], "duration": 4}
+    result = collocation(scalar(plants=plant, **given))
+    best = minimize_scalar(exact, bounds=(0.34, 3), options={"xatol": 1e-9})
+    assert result.converged and "integrated" in result.status
+    assert_allclose([result.policy.K.item(), result.cost], [best.x, best.fun], rtol=1e-5)
+
+
 def test_a_guess_leads_to_the_papers_swing_up():
     def pendulum(t, x, u, params):
         turn = (u[0] - 4.905 * jnp.sin(x[0])) / 0.3342
@@ -114,9 +147,13 @@ def scalar(**changes):
     return rt.Problem(**given | {"starts": [[1]], "duration": 2} | changes)
 
 
-def test_a_run_that_is_cut_short_is_not_converged():
-    result = collocation(scalar(), max_iterations=2)
-    assert not result.converged and result.iterations == 2
+def test_a_run_that_is_cut_short_is_not_converged_and_goes_on_from_its_checkpoint(tmp_path):
+    whole = collocation(scalar())
+    cut = collocation(scalar(), max_iterations=whole.iterations - 2, checkpoint=tmp_path / "run")
+    assert not cut.converged and cut.iterations == whole.iterations - 2
+    rest = collocation(scalar(), checkpoint=tmp_path / "run")
+    assert rest.converged and "went on" in rest.status and rest.iterations < whole.iterations / 2
+    assert_allclose(rest.cost, whole.cost, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

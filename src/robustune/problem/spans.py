@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 
 from robustune import sweeps
 from robustune.integration import Fault, Integrated, Pace, Stepper
+from robustune.policies.blocks import taken
 from robustune.problem.batch import Trajectory
 from robustune.problem.continuous.flow import LoopFlow, only_if
 from robustune.problem.continuous.programs import COST
@@ -33,6 +34,8 @@ class Span(NamedTuple):
     end: Any
     weight: Any
     is_last: Any
+    first_block: Any  # of the policy's, that it uses
+    theta: Any = None  # if the unknowns hold only a change in those blocks
 
 
 class Unknowns(NamedTuple):
@@ -43,31 +46,49 @@ class Unknowns(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
-    """How a span is crossed. Its two programs take a `Course` and a bound on the number of steps."""
+class Values:
+    """A program for c, F, and the span's `Endings`. It takes a `Course` and a bound on the steps."""
 
-    sees_end: ClassVar[bool] = False
+    rule: Rule
 
-    def values(self, own: Trajectory, theta: Array, course: Array, steps: Array, each: Any) -> Any:
-        """c, F, and the span's `Endings`."""
+    def __call__(
+        self, own: Trajectory, theta: Array, course: Array, steps: Array, each: Any
+    ) -> Any:
         span, a, b, mu = each
-        return self._values(own, Unknowns(a, b, theta, 0 * mu), span, course, steps)
+        return self.rule.values(own, Unknowns(a, b, theta, 0 * mu), span, course, steps)
 
-    def products(
+
+@dataclass(frozen=True)
+class Products:
+    """Likewise for the gradient and the Hessian times `along`: by θ, and then by (a, b, μ)."""
+
+    rule: Rule
+
+    def __call__(
         self, own: Trajectory, theta: Array, course: Array, steps: Array, along: Array, each: Any
     ) -> Any:
-        """The gradient and the Hessian times `along`: by θ, and then by (a, b, μ)."""
         span, a, b, mu = each
         along_a, along_b, along_theta = jnp.split(along[None], [len(a), 2 * len(a)], axis=1)
         directions = Unknowns(along_a, along_b, along_theta, jnp.zeros_like(along_a))
-        V_p, rows = self._products(own, Unknowns(a, b, theta, mu), directions, span, course, steps)
+        p = Unknowns(a, b, theta, mu)
+        if isinstance(self.rule, ByBlocks):
+            p, span = p._replace(theta=jnp.zeros(along_theta.size)), span._replace(theta=theta)
+        V_p, rows = self.rule.products(own, p, directions, span, course, steps)
         row = Unknowns(*(x[0] for x in rows))
-        return V_p.theta, row.theta, jnp.append(V_p.a, V_p.b), jnp.append(row.a, row.b), row.mu
+        first, second = (jnp.append(x.a, x.b) for x in (V_p, row))
+        return V_p.theta, row.theta, first, second, row.mu
 
-    def _values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
+
+@dataclass(frozen=True)
+class Rule:
+    """How a span is crossed."""
+
+    sees_end: ClassVar[bool] = False
+
+    def values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
         raise NotImplementedError
 
-    def _products(self, own: Trajectory, p: Unknowns, directions: Unknowns, *args: Any) -> Any:
+    def products(self, own: Trajectory, p: Unknowns, directions: Unknowns, *args: Any) -> Any:
         span, course, steps = args
         given = lambda p: self._system(own, p, span, course), p, Horizon(steps, None), self._weights
         if goes_forward(own.batch, most_parameters=0):
@@ -84,7 +105,10 @@ class _Steps:
     """The `System` of a discrete span. It stands still past its end, since the last may be short."""
 
     def __init__(self, own: Trajectory, p: Unknowns, span: Span, course: Array) -> None:
-        self.loop, self.p, self.span = own.at(p.theta), p, span
+        self.loop = (
+            own.at(p.theta) if span.theta is None else own.collection(own.pieces(span.theta))
+        )
+        self.p, self.span = p, span
         self.log_discount = course[-1] if own.batch.wiring.discounted else None
 
     def start(self) -> Any:
@@ -92,7 +116,12 @@ class _Steps:
         return state_of(jnp.where(self.span.begin == 0, start, self.p.a))
 
     def act(self, k: Array, z: Any) -> Any:
-        return self.loop.act(self._step(k), z)
+        if self.span.theta is None:
+            return self.loop.act(self._step(k), z)
+        numbers, values, build = self.loop.in_use(self._step(k), z)
+        changes = self.p.theta.reshape(-1, values.shape[1])
+        changed: Any = build(values + taken(changes, numbers - self.span.first_block))
+        return changed.act(self._step(k), z)
 
     def advance(self, k: Array, z: Any, a: Any) -> Any:
         following = self.loop.advance(self._step(k), z, a)
@@ -126,9 +155,14 @@ class ByStepping(Rule):
     def _system(self, own: Trajectory, p: Unknowns, span: Span, course: Array) -> Any:
         return _Steps(own, p, span, course)
 
-    def _values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
+    def values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
         cost, z = sweeps.rollout(_Steps(own, p, span, course), Horizon(steps, None), self._weights)
         return cost, ravel_pytree(z)[0], _DONE
+
+
+@dataclass(frozen=True)
+class ByBlocks(ByStepping):
+    """For a policy that goes by the clock: `Products` by the span's own blocks, in place of θ."""
 
 
 class _Flow(LoopFlow):
@@ -156,7 +190,7 @@ class ByIntegrating(Rule):
         pace = Pace(span.begin, span.end, *course[1:4])
         return Integrated(_Flow(own, p, span, course), self.stepper, pace)
 
-    def _values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
+    def values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
         system = self._system(own, p, span, course)
         totals = system.finish(0, z := system.run(most=steps))
         return totals[0], z.y[:-1], totals[1:]
@@ -168,7 +202,7 @@ class ByHermiteSimpson(Rule):
 
     sees_end = True
 
-    def _values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
+    def values(self, own: Trajectory, p: Unknowns, span: Span, course: Array, steps: Array) -> Any:
         flow, h = _Flow(own, p, span, course), span.end - span.begin
         a, b = flow.first(), jnp.append(p.b, 0.0)
         f_a, f_b = flow.at(span.begin, a)[0], flow.at(span.end, b)[0]
@@ -176,9 +210,9 @@ class ByHermiteSimpson(Rule):
         y = a + h / 6 * (f_a + 4 * f_middle + f_b)
         return flow.cost(span.end, b.at[-1].set(y[-1])), y[:-1], _DONE
 
-    def _products(self, own: Trajectory, p: Unknowns, directions: Unknowns, *args: Any) -> Any:
+    def products(self, own: Trajectory, p: Unknowns, directions: Unknowns, *args: Any) -> Any:
         def lagrangian(p: Unknowns) -> Array:
-            cost, end, _ = self._values(own, p, *args)
+            cost, end, _ = self.values(own, p, *args)
             return cost + p.mu @ end
 
         gradient = (jax.jacfwd if "while" in own.batch.primitives else jax.grad)(lagrangian)
@@ -194,3 +228,9 @@ def lifted(own: Trajectory, theta: Array, x: Array) -> Array:
 def nominal(own: Trajectory, theta: Array, z: Array) -> Array:
     loop = own.at(theta)
     return loop.x(ravel_pytree(loop.start())[1](z))
+
+
+def blocks_in_use(own: Trajectory, theta: Array, k: Array) -> Array:
+    """On step k, by a policy that goes by the clock."""
+    loop = own.collection(own.pieces(theta))
+    return loop.in_use(k, loop.start()).numbers

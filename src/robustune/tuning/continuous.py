@@ -22,8 +22,7 @@ class ByIntegration(ByRollouts):
 
     def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
         integrator, objective = self.integrator, self.objective
-        # Steps are chosen afresh for each θ, which makes the cost slightly rough.
-        run.tolerance = max(run.tolerance, 1e-4 * integrator.accuracy)
+        run.tolerance = max(run.tolerance, integrator.roughness)
         integrator.level, integrator.failure = SEARCHING, None
         objective.rollouts(theta, self.steps or TICKS)
         if (failure := integrator.failure) and failure.reason.startswith("At t=0 "):

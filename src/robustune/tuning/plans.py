@@ -66,20 +66,23 @@ class ByRollouts:
     def evidence(self, verdict: Verdict) -> Evidence:
         objective, costs = self.objective, np.full(len(self.objective.weights), math.inf)
         if verdict.steps:
-            costs = (
-                objective.weights * objective.rollouts(verdict.theta, verdict.steps).costs
-            ).sum(axis=1)
+            runs = objective.rollouts(verdict.theta, verdict.steps).costs
+            costs = (objective.weights * runs).sum(axis=1)
             costs[~np.isfinite(costs)] = math.inf
-        if not objective.wiring.time_invariant:
-            return Evidence(costs)
-        loops = loops_at(objective, verdict.theta, verdict.steps or 1024)
-        if loops.stable.all() or not verdict.steps:
-            return Evidence(costs, loops.stable, loops.growth)
-        fault = instability(loops.growth.max(), not objective.wiring.ports.dt)
-        remark = _blame(objective.wiring.names, loops.stable, loops.growth, fault)
-        if verdict.converged and 1 + 1e-7 < loops.radii.max() < math.inf:
-            remark += _DISCOUNTED if objective.discount < 1 else _TOO_SHORT
-        return Evidence(costs, loops.stable, loops.growth, remark)
+        return with_stability(objective, verdict, costs)
+
+
+def with_stability(objective: Objective, verdict: Verdict, costs: np.ndarray) -> Evidence:
+    if not objective.wiring.time_invariant:
+        return Evidence(costs)
+    loops = loops_at(objective, verdict.theta, verdict.steps or 1024)
+    if loops.stable.all() or not verdict.steps:
+        return Evidence(costs, loops.stable, loops.growth)
+    fault = instability(loops.growth.max(), not objective.wiring.ports.dt)
+    remark = _blame(objective.wiring.names, loops.stable, loops.growth, fault)
+    if verdict.converged and 1 + 1e-7 < loops.radii.max() < math.inf:
+        remark += _DISCOUNTED if objective.discount < 1 else _TOO_SHORT
+    return Evidence(costs, loops.stable, loops.growth, remark)
 
 
 class ByLyapunov:

@@ -107,6 +107,11 @@ class Integrator:
         return np.array([*Course(ticks * self.tick, tolerance, span, longest, math.log(discount))])
 
     @property
+    def roughness(self) -> float:
+        """Of the cost, as a share of it, since steps are chosen afresh for each θ."""
+        return 1e-4 * self.accuracy
+
+    @property
     def is_finest(self) -> bool:
         return self.course(0, 1)[1] < 32 * _FINEST
 
@@ -238,7 +243,7 @@ class Integrator:
                     return results, endings
             endings = called(Totals, theta, course, math.inf, steps=10 * count or 1000)[1]
             done = endings.fault == Fault.DONE
-            count = _with_spares(endings.steps[done].max(initial=0))
+            count = with_spares(endings.steps[done].max(initial=0))
             while True:  # rounding may lead the sweep to other steps
                 results, own = called(kind, theta, course, count, *more, steps=count)
                 if own.fault[done].all():
@@ -254,7 +259,7 @@ class Integrator:
                 results, endings = swept(theta, course, count, *more)
                 self._derivatives[batch] = results
             if self.note(batch, cases, endings):
-                self._counts[key] = _with_spares(endings.steps.max())
+                self._counts[key] = with_spares(endings.steps.max())
             return results[::2] if program is programs.products_alone else results
 
         return call
@@ -294,6 +299,6 @@ class Integrator:
         return False
 
 
-def _with_spares(steps: float) -> int:
+def with_spares(steps: float) -> int:
     """For parameters nearby."""
     return int(1.03 * steps) + 1
