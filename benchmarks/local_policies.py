@@ -166,7 +166,7 @@ def table3():
     for problem in problems:
         own, theta = problem._objective, problem.theta
         numeric = partial(differences, lambda x, own=own: own.rollouts(x, 500).value, theta)
-        exact, found = problem.evaluate(order=2), own.blocks(theta, 500, exact=False)
+        exact, found = problem.evaluate(order=2), own.blockwise.hessian(theta, 500, exact=False)
         assert_close(numeric(1)[1], exact.gradient, 1e-3)
         (*_, hessian), seconds = timed(partial(numeric, 2))
         assert_close(hessian, exact.hessian, 1e-2)

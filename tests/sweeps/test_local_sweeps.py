@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import robustune as rt
 from robustune.policies import Cells, Grid, Linear, Nearest, Radial, Sequence, Sum, Timed
-from robustune.problem import objective
+from robustune.problem import blockwise
 
 STEPS, LINES = 60, [np.linspace(-1.5, 1.5, 4), [-5, -1, 0, 5]]
 
@@ -80,14 +80,14 @@ POLICIES = {
 def test_gradient_products_and_blocks(name):
     problem = problem_of(POLICIES[name], backend="native")
     assert_matches_differences(problem)
-    assert_is_diagonal_of(problem, problem._objective.blocks(problem.theta, STEPS))
+    assert_is_diagonal_of(problem, problem._objective.blockwise.hessian(problem.theta, STEPS))
 
 
 def test_the_executors_agree():
     objectives = [problem_of(POLICIES["cells"], backend=b)._objective for b in ("native", "xla")]
     theta = objectives[0].wiring.parameters.theta
     native, xla = (
-        [*o.product(theta, STEPS, normal(len(theta))), o.blocks(theta, STEPS).blocks]
+        [*o.product(theta, STEPS, normal(len(theta))), o.blockwise.hessian(theta, STEPS).blocks]
         for o in objectives
     )
     for a, b in zip(native, xla, strict=True):
@@ -97,7 +97,9 @@ def test_the_executors_agree():
 def test_forgetting_a_block_matters_only_if_it_comes_back():
     problem = problem_of(POLICIES["grid"], backend="native")
     for steps, returns in ((4, False), (STEPS, True)):
-        exact, quick = (problem._objective.blocks(problem.theta, steps, e) for e in (True, False))
+        exact, quick = (
+            problem._objective.blockwise.hessian(problem.theta, steps, e) for e in (True, False)
+        )
         assert np.allclose(exact.triangles, quick.triangles) != returns
 
 
@@ -117,7 +119,7 @@ def test_the_hessian_of_a_sequence_is_not_block_diagonal():
     assert_allclose(halves(2).evaluate(order=2).hessian, [[3, 1], [1, 2]])
     problem = halves(5)
     _, gradient, hessian = problem.evaluate(order=2)
-    diagonal = problem._objective.blocks(problem.theta, 5).blocks.ravel()
+    diagonal = problem._objective.blockwise.hessian(problem.theta, 5).blocks.ravel()
     assert problem.evaluate(-gradient / diagonal).value == pytest.approx(8.319444, abs=1e-6)
     newton = -np.linalg.solve(hessian, gradient)
     assert problem.evaluate(newton).value == pytest.approx(0.808989, abs=1e-6)
@@ -131,7 +133,7 @@ def test_a_large_grid_goes_by_diaries_to_the_same_answers(monkeypatch):
     def results():
         problem = problem_of(policy)
         own, theta = problem._objective, problem.theta
-        found = own.blocks(theta, STEPS, exact=False)
+        found = own.blockwise.hessian(theta, STEPS, exact=False)
         used = found.triangles.any(axis=1)
         first = own.gradient(theta, STEPS)
         second = own.product(theta, STEPS, normal(len(theta)))
@@ -141,9 +143,9 @@ def test_a_large_grid_goes_by_diaries_to_the_same_answers(monkeypatch):
     unmasked = problem_of(policy.free("u")).evaluate()
     assert_allclose(at_once[0], unmasked.value)
     assert_allclose(at_once[1], unmasked.gradient.reshape(-1, 2)[np.eye(150).ravel() == 0].ravel())
-    monkeypatch.setattr(objective, "_MOST_WRITTEN", 1)
+    monkeypatch.setattr(blockwise, "_MOST_WRITTEN", 1)
     _, *case_by_case = results()
-    monkeypatch.setattr(objective, "_PAGE_COST", 10**6)
+    monkeypatch.setattr(blockwise, "_PAGE_COST", 10**6)
     everything, *by_table = results()
     assert touched <= 4 * 4 * STEPS
     assert everything == 150**2
@@ -156,7 +158,7 @@ def test_plants_of_different_sizes_add_their_blocks():
     plants = [PLANT, PLANT.with_delay(0.15)]
     problem = problem_of(POLICIES["timed blend"], plants=plants)
     assert_matches_differences(problem)
-    assert_is_diagonal_of(problem, problem._objective.blocks(problem.theta, STEPS))
+    assert_is_diagonal_of(problem, problem._objective.blockwise.hessian(problem.theta, STEPS))
 
 
 def test_a_cost_on_the_parameters_reaches_idle_blocks_too():

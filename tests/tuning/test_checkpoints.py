@@ -127,3 +127,22 @@ def test_another_file_is_left_alone(tmp_path, text):
     with pytest.raises(ValueError, match="not a checkpoint"):
         rt.tune(eval(PROBLEM), checkpoint=path)
     assert path.read_text() == text
+
+
+def cart(**changes):
+    plants = [rt.Plant.linear([[1, 0.1], [0, 1]], [0, b], dt=0.1) for b in (0.07, 0.1, 0.15)]
+    return eval(PROBLEM).but(plants=plants, duration=5, **changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"constraints": rt.constraints.Path(lambda s: s.u, low=-1, high=1)}, {"combine": "worst"}],
+)
+def test_going_on_repeats_no_earlier_stage(tmp_path, changes):
+    problem, path = cart(**changes), tmp_path / "run"
+    whole = rt.tune(problem)
+    for _ in range(whole.iterations):
+        if (piece := rt.tune(problem, checkpoint=path, max_iterations=8)).converged:
+            break
+    assert piece.converged and piece.cost == pytest.approx(whole.cost, rel=1e-8)
+    assert rt.tune(problem, checkpoint=path).iterations <= 1

@@ -114,7 +114,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
         return real(theta, steps)
 
     monkeypatch.setattr(problem._objective, "hessian", interrupted_on_the_third)
-    result = rt.tune(problem)
+    result = rt.tune(problem, method="newton")
     assert not result.converged
     assert_allclose(result.policy.K.ravel(), seen[1])
     assert result.cost < problem.evaluate(order=0).value

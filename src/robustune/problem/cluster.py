@@ -13,7 +13,7 @@ import numpy as np
 
 from robustune.describing import extras
 from robustune.problem.expectation import Averages
-from robustune.problem.objective import Objective, Rollouts
+from robustune.problem.objective import Objective, Rollouts, added
 from robustune.problem.problem import Problem
 from robustune.problem.scenario import Cases
 from robustune.problem.wiring import Wiring
@@ -57,7 +57,7 @@ class _Cluster(NamedTuple):
 class _Shared(Objective):
     """The shares are fixed and are added in order, so no result depends on which worker ran which."""
 
-    layout = None  # the block sweeps are not shared out
+    blockwise = None  # the block sweeps are not shared out
 
     def __init__(
         self, cluster: _Cluster, like: Objective, cases: Cases, weights: np.ndarray
@@ -116,17 +116,17 @@ class _Shared(Objective):
         return Rollouts(sum(values), self._tiled(costs), batches)
 
     def gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
-        return self._summed(self._asked("gradient", theta, steps))
+        return added(self._asked("gradient", theta, steps))
 
     def gradients(self, theta: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         values, rows = zip(*self._asked("gradients", theta, steps), strict=True)
         return self._tiled(values), self._tiled(rows)
 
     def hessian(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
-        return self._summed(self._asked("hessian", theta, steps))
+        return added(self._asked("hessian", theta, steps))
 
     def product(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> tuple[Any, ...]:
-        return self._summed(self._asked("product", theta, steps, direction))
+        return added(self._asked("product", theta, steps, direction))
 
     def product_alone(self, theta: np.ndarray, steps: int, direction: np.ndarray) -> np.ndarray:
         return self.product(theta, steps, direction)[2]

@@ -8,6 +8,7 @@ import numpy as np
 
 from robustune.problem.expectation import LEAST_STEPS, Averages
 from robustune.problem.settling import loops_at
+from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.finite import finite
 from robustune.tuning.landscape import Landscape
 from robustune.tuning.plans import ByRollouts, Evidence
@@ -45,7 +46,7 @@ class ByAverage(ByRollouts):
                     break
                 steps, run.best = max(averages.steps(theta), shortest), None
                 begun = len(run.history)
-                found = run.finish(_Window(averages, steps), theta, 1 / 8)
+                found = run.finish(_Window(averages, steps, run.derivatives), theta, 1 / 8)
                 run.history[begun:] = [each._replace(steps=0) for each in run.history[begun:]]
                 theta, needed = found.point.theta, averages.steps(found.point.theta)
                 if found.stop is not Stop.BUDGET and (
@@ -75,8 +76,8 @@ class ByAverage(ByRollouts):
 class _Window(Landscape):
     """A run much shorter than a loop needs would hide its slowest mode, so such loops are refused."""
 
-    def __init__(self, averages: Averages, steps: int) -> None:
-        super().__init__(averages.over(steps), steps)
+    def __init__(self, averages: Averages, steps: int, derivatives: Derivatives) -> None:
+        super().__init__(averages.over(steps), steps, derivatives)
         self.averages = averages
 
     def value(self, theta: np.ndarray, bound: float = math.inf) -> float:

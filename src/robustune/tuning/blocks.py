@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from robustune.problem.objective import HessianBlocks
+from robustune.problem.blockwise import HessianBlocks
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import Method, NewtonCG
 

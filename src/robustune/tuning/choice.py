@@ -19,7 +19,7 @@ def chosen(name: str, objective: Objective) -> tuple[str, type[methods.Method]]:
     name = _suited(objective) if name == "auto" else name
     if name not in _METHODS:
         raise ValueError(f"method is {name!r}, but it must be 'auto' or one of {list(_METHODS)}.")
-    if name.startswith("block") and not objective.layout:
+    if name.startswith("block") and not objective.blockwise:
         raise ValueError(
             f"method is {name!r}, which needs a collection of local policies, such as Timed, Grid "
             "or Sequence. It must be the whole policy, with no tuned parameter that its pieces "
@@ -29,11 +29,11 @@ def chosen(name: str, objective: Objective) -> tuple[str, type[methods.Method]]:
 
 
 def _suited(objective: Objective) -> str:
-    if objective.is_tiled and objective.blocks_are_cheap:  # bolder steps leave the policy rough
+    own = objective.blockwise
+    if own and own.is_tiled and own.is_cheap:  # bolder steps leave the policy rough
         return "block-newton"
-    overlapping = objective.layout and objective.layout.at_once == objective.layout.count
-    if objective.size <= (256 if overlapping else 128):
+    if objective.size <= (256 if own and own.overlaps else 128):
         return "newton"
-    if objective.blocks_are_cheap and not overlapping:
+    if own and own.is_cheap and not own.overlaps:
         return "block-newton-cg"
     return "quasi-newton" if objective.size <= 5000 else "newton-cg"

@@ -20,7 +20,7 @@ from robustune.tuning.stabilising import near_the_equilibrium, until_settled
 
 def finite(run: Run, objective: Objective, theta: np.ndarray, steps: int) -> Verdict:
     """Take one route after another until an answer is sound, and keep the best."""
-    landscape, results = Landscape(objective, steps), list[Found]()
+    landscape, results = Landscape(objective, steps, run.derivatives), list[Found]()
     tried = set[bytes]()
     with contextlib.suppress(OutOfIterations):
         for start in _routes(run, landscape, theta):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from robustune.problem import Problem
 from robustune.problem.judging.report import Report
 from robustune.tuning.minimax import FEASIBLE, Minimax, Sample
 from robustune.tuning.result import Binding, Iteration
+from robustune.tuning.ridge import Ridge
 from robustune.tuning.run import Run, Verdict
 from robustune.tuning.search import Stop
 from robustune.tuning.stages import Stages
@@ -87,7 +89,9 @@ class Goals:
         searches = {
             name: Minimax(getattr(stages, name), objective.low, objective.high) for name in _STAGES
         }
-        searches["cost"].curvature = stages.curvature
+        searches["cost"].curvature = partial(stages.curvature, self.run.derivatives)
+        if not self.judge.demands:
+            theta = self._along_the_ridge(theta, searches["cost"])
         found = previous = Candidate(theta, "stability", math.inf, Stop.STALLED)
         rest, earlier, own = self.judge.rest(theta), self.best, None
         for _ in range(_MOST_ROUNDS):
@@ -116,6 +120,21 @@ class Goals:
             if found.stage != "hard" or found.value <= FEASIBLE:
                 stages.tighten(report, soft_too=found.stage == "cost")
             previous = found
+
+    def _along_the_ridge(self, theta: np.ndarray, search: Minimax) -> np.ndarray:
+        """Near the least worst run. `search` then goes on with the curvature that was learnt."""
+        stages, run = self.stages, self.run
+        ridge, stages.run_unit = Ridge(stages.runs, search.low, search.high), 0.0
+        ridge.curvature = search.curvature
+        if run.is_spent or not (here := ridge.sample(theta)):
+            return theta
+
+        def note(at: Sample) -> bool:
+            return run.note(at.theta, Iteration(at.value * stages.run_unit, stages.steps))
+
+        best = ridge.lowest(here, 0.1 * max(run.tolerance, 1e-10), note)
+        search.metric = ridge.metric
+        return best.theta
 
     def _flaws(self, found: Candidate) -> tuple[bool, bool]:
         assert found.report
@@ -178,7 +197,7 @@ class Goals:
             return Candidate(theta, name, -math.inf, Stop.MINIMUM)
         tolerance = max(run.tolerance, 1e-10 if name == "cost" and not self.judge.demands else 1e-7)
         most = (60 + 6 * len(theta)) * (4 if name == "stability" or not self.judge.demands else 1)
-        here, stop = search.run(here, goal, tolerance, most, note)
+        here, stop = search.run(here, goal, tolerance, most * (not run.is_spent), note)
         value = here.value
         if name == "hard" and here.violation > FEASIBLE:
             value = max(value, math.log1p(here.violation))

@@ -41,7 +41,7 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
         )
 
     objective = holding_offsets(whole, theta) if objective is whole else objective
-    landscape = Forever(objective, theta, outcome.steps)
+    landscape = Forever(objective, outcome.steps, run.derivatives, theta)
     found = run.finish(landscape, theta)
     if objective.discount == 1 and (inside := _away_from_the_edge(run, landscape, found, theta)):
         return inside
@@ -77,7 +77,7 @@ def _away_from_the_edge(
     outcome = settle(probed, start)
     if outcome.ending is not Ending.SETTLED:
         return None
-    damped = run.finish(Forever(probed, start, outcome.steps), start).point.theta
+    damped = run.finish(Forever(probed, outcome.steps, run.derivatives, start), start).point.theta
     if loops_at(objective, damped, steps).steps_to_scale(math.e) > slowest / 3:
         return None
     status = (

@@ -13,6 +13,7 @@ from robustune.tuning.goals import Goals
 from robustune.tuning.multipliers import Multipliers
 from robustune.tuning.plans import ByRollouts, Evidence, Plan
 from robustune.tuning.run import OutOfIterations, Run, Verdict
+from robustune.tuning.search import Stop
 
 
 class ByGoals:
@@ -26,17 +27,16 @@ class ByGoals:
 
     def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
         kind = Crowd if len(self.problem.plants) > MANY and not self.summed else Goals
-        self.goals, firsts = kind(self.problem, run, self.restarts, self.seed), [theta]
-        if self.problem._judge.responses.demands:
-            _ = self.problem._judge.responses.rows  # which may find that no scenario suits one
-        if self.summed:
-            whole, run.budget = run.budget, min(run.budget // 2 or 1, run.method.most_iterations)
-            firsts = [self.summed.tuned(run, theta).theta, *[theta] * bool(self.problem._demands)]
-            run.budget, run.best = whole, None
-        return self.goals.verdict(self.goals.tuned(firsts))
-
-    def best_so_far(self, run: Run) -> np.ndarray:
-        return self.goals.best.theta if self.goals and self.goals.best else run.latest
+        self.goals = goals = kind(self.problem, run, self.restarts, self.seed)
+        run.leader, firsts = lambda: goals.best.theta if goals.best else run.latest, [theta]
+        if goals.judge.responses.demands:
+            _ = goals.judge.responses.rows  # which may find that no scenario suits one
+        if self.summed and not run.state.get("summed"):
+            run.derivatives.by_run = self.problem.combine == "worst"
+            with run.for_a_start():
+                firsts = [self.summed.tuned(run, theta).theta, *[theta] * bool(goals.judge.demands)]
+            run.state["summed"] = not run.is_spent
+        return goals.verdict(goals.tuned(firsts))
 
     def is_quick(self, verdict: Verdict) -> bool:
         return bool(self.goals and self.goals.best) and (
@@ -49,7 +49,7 @@ class ByGoals:
         problem, report, remark = self.problem, best.report, ""
         if self.summed:
             report = dataclasses.replace(report, costs=problem._plant_costs(verdict.theta))
-            if not self.goals.stages.keeps_stable:
+            if not self.goals.stages.keeps_stable and not report.is_stable:
                 remark = self.summed.evidence(verdict._replace(steps=best.steps)).remark
         costs = np.full(len(problem.plants), np.nan) if report.costs is None else report.costs
         return _with(
@@ -60,16 +60,17 @@ class ByGoals:
 class ByMultipliers(ByRollouts):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem._objective, problem.steps)
-        self.problem, self.multipliers = problem, Multipliers(problem)
+        self.problem, self.judge, self.multipliers = problem, problem._judge, Multipliers(problem)
+        self._report: Report | None = None  # of the verdict, unless the run was interrupted
 
     def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
+        judge, run.leader = self.judge, lambda: run.latest
         try:
             verdict = self.multipliers.tuned(run, theta)
         except OutOfIterations:
-            status = "not converged: the iteration limit was reached"
-            verdict = Verdict(run.latest, self.multipliers.steps, False, status)
-        judge = self.problem._judge
-        if not (failures := judge.report(judge.rest(verdict.theta)).failures):
+            verdict = Verdict(run.latest, self.multipliers.steps, False, Stop.BUDGET.value)
+        self._report = judge.report(judge.rest(verdict.theta))
+        if not (failures := self._report.failures):
             return verdict
         worst = failures[0]
         name = next(d.name for d in judge.demands if d.requirement is worst.requirement)
@@ -79,15 +80,12 @@ class ByMultipliers(ByRollouts):
         )
         return verdict._replace(converged=False, status=status)
 
-    def best_so_far(self, run: Run) -> np.ndarray:
-        return run.latest
-
     def evidence(self, verdict: Verdict) -> Evidence:
-        plain, judge = super().evidence(verdict), self.problem._judge
-        report = dataclasses.replace(judge.report(judge.rest(verdict.theta)), costs=plain.costs)
+        plain, judge = super().evidence(verdict), self.judge
+        report, self._report = self._report or judge.report(judge.rest(verdict.theta)), None
         found = iter(self.multipliers.each())
         each = tuple(None if own.penalty else next(found) for own in self.problem.constraints)
-        return _with(plain, report, multipliers=each)
+        return _with(plain, dataclasses.replace(report, costs=plain.costs), multipliers=each)
 
 
 def _with(evidence: Evidence, report: Report, **more: object) -> Evidence:

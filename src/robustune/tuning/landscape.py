@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from robustune.problem.blame import require_defined
-from robustune.problem.objective import HessianBlocks, Objective
+from robustune.problem.blockwise import HessianBlocks
+from robustune.problem.objective import Objective
 from robustune.problem.settling import MOST_STEPS, Ending, settle
+from robustune.tuning.derivatives import Derivatives
 
 
 class Point(NamedTuple):
@@ -26,17 +28,14 @@ class Landscape:
     has_blocks = False  # whether the Hessian's are worth having as a preconditioner
     is_tiled = False
     jumps = False  # whether the policy does, from piece to piece
-    _has_hessian = False
-    _credit = 3e7  # about the time that compiling takes, in steps × runs × parameters²
 
-    def __init__(self, objective: Objective, steps: int) -> None:
-        self.objective, self.steps = objective, steps
+    def __init__(self, objective: Objective, steps: int, derivatives: Derivatives) -> None:
+        self.objective, self.steps, self.derivatives = objective, steps, derivatives
         self.low, self.high = objective.low, objective.high
         self.never_negative = objective.wiring.never_negative
         self.is_smooth = all(batch.is_smooth for batch in objective.wiring.batches)
-        self.has_blocks = objective.blocks_are_cheap
-        self.is_tiled = objective.is_tiled
-        self.jumps = bool(self.is_tiled and objective.layout and objective.layout.at_once == 1)
+        if own := objective.blockwise:
+            self.has_blocks, self.is_tiled, self.jumps = own.is_cheap, own.is_tiled, own.jumps
 
     def value(self, theta: np.ndarray, bound: float = math.inf) -> float:
         """Infinite if θ is not acceptable, and perhaps if the value is above `bound`."""
@@ -48,19 +47,11 @@ class Landscape:
     def point(self, theta: np.ndarray, order: int) -> Point:
         """At an acceptable θ. The gradient is not finite only if it overflowed."""
         steps = self.horizon(theta)
-        derivatives = self._gradient if order == 1 else self.objective.hessian
-        self._has_hessian |= order == 2
-        value, gradient, *hessian = derivatives(theta, steps)
+        derivatives = self.derivatives.gradient if order == 1 else self.derivatives.hessian
+        value, gradient, *hessian = derivatives(self.objective, theta, steps)
         if math.isfinite(value) and not np.isfinite(gradient).all():
             require_defined(self.objective, theta, steps, order=1)
         return self._point(theta, steps, value, gradient, *hessian)
-
-    def _gradient(self, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
-        """From the Hessian's code, until that has wasted as much time as compiling its own would."""
-        self._credit -= steps * self.objective.weights.size * len(theta) ** 2
-        if self._has_hessian and self._credit > 0:
-            return self.objective.hessian(theta, steps)[:2]
-        return self.objective.gradient(theta, steps)
 
     def _point(
         self,
@@ -76,13 +67,14 @@ class Landscape:
 
     def slope(self, theta: np.ndarray) -> np.ndarray:
         """The gradient at a trial whose value was finite."""
-        return self._gradient(theta, self.horizon(theta))[1]
+        return self.derivatives.gradient(self.objective, theta, self.horizon(theta))[1]
 
     def product(self, at: Point, direction: np.ndarray) -> np.ndarray:
         return self.objective.product_alone(at.theta, at.steps, direction)
 
     def blocks(self, at: Point, exact: bool) -> HessianBlocks:
-        return self.objective.blocks(at.theta, at.steps, exact)
+        assert self.objective.blockwise
+        return self.objective.blockwise.hessian(at.theta, at.steps, exact)
 
     def clipped(self, theta: np.ndarray) -> np.ndarray:
         return np.clip(theta, self.low, self.high)
@@ -91,8 +83,10 @@ class Landscape:
 class Forever(Landscape):
     """Each θ gets the horizon that it needs. Undiscounted, only stable loops are acceptable."""
 
-    def __init__(self, objective: Objective, theta: np.ndarray, steps: int) -> None:
-        super().__init__(objective, steps)
+    def __init__(
+        self, objective: Objective, steps: int, derivatives: Derivatives, theta: np.ndarray
+    ) -> None:
+        super().__init__(objective, steps, derivatives)
         self.endings: deque[Ending] = deque(maxlen=10)  # of the latest trials
         self._horizons = {theta.tobytes(): steps}
 

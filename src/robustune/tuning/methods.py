@@ -17,10 +17,8 @@ class Method:
     order: ClassVar[int] = 1  # of the derivatives that it needs
     sees_curvature: ClassVar[bool] = False  # whether `remaining` can be believed
     most_iterations: ClassVar[int]
-    patience = (
-        0,
-        0.0,
-    )  # it gives up when so many steps together gain less than this share of the cost
+    # It gives up when so many steps together gain less than this share of the cost.
+    patience = 0, 0.0
 
     def __init__(self, landscape: Landscape) -> None:
         self.landscape = landscape
@@ -29,6 +27,14 @@ class Method:
 
     def look(self, here: Point) -> None:
         self.here, self.gradient = here, here.gradient * here.free
+        self._uphill: np.ndarray | None = None
+
+    @property
+    def uphill(self) -> np.ndarray:
+        """`solve` of the gradient here, worked out once."""
+        if self._uphill is None:
+            self._uphill = self.solve(self.gradient)
+        return self._uphill
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """The gradient times a positive definite estimate of the inverse Hessian."""
@@ -36,11 +42,11 @@ class Method:
 
     def remaining(self) -> float:
         """How far the cost can still fall, by the model."""
-        return 0.5 * self.gradient @ self.solve(self.gradient)
+        return 0.5 * self.gradient @ self.uphill
 
     def step(self) -> np.ndarray:
         self.length = min(self.radius, 1.0)
-        return -self.length * self.solve(self.gradient)
+        return -self.length * self.uphill
 
     def promise(self, step: np.ndarray) -> float:
         """The fall in cost that the model predicts."""

@@ -193,7 +193,7 @@ class Minimax:
                         trial, z = other, mended.z
             if trial and self._merit(trial) <= enough and promise > 0:
                 self._cut(rejected if share < 0.05 else None)
-                self._learn(here, trial, z, step)
+                self._learn(z, self._bend(here, trial, step))
                 return trial
             rejected, share = trial or rejected, share * 0.3
         self._cut(rejected)
@@ -206,22 +206,26 @@ class Minimax:
             )
             self._cuts.append(Sample(trial.theta, objective, limits, trial.walls))
 
-    def _learn(self, here: Sample, there: Sample, s: np.ndarray, step: Step) -> None:
-        """BFGS on the Lagrangian, damped as Powell does, as an update of the factor of its inverse."""
-        assert self.metric is not None
-        change = np.zeros(len(s))
+    def _bend(self, here: Sample, there: Sample, step: Step) -> np.ndarray:
+        """The change in the Lagrangian's gradient, in the units of z."""
+        change = np.zeros(len(here.theta))
         for before, after, (active, multipliers) in zip(
             here[1:], there[1:], step.active, strict=True
         ):
             i, j = before.nearest(active), after.nearest(active)
             known = (i >= 0) & (j >= 0)
             change += multipliers[known] @ (after.slopes[j[known]] - before.slopes[i[known]])
-        y, length = change @ self.metric, s @ s
+        return change @ self.metric
+
+    def _learn(self, s: np.ndarray, y: np.ndarray, most_across: float = 10) -> None:
+        """BFGS, damped as Powell does, as an update of the factor of the inverse."""
+        assert self.metric is not None
+        length = s @ s
         if s @ y < 0.2 * length:
             y = s + 0.8 * length / (length - s @ y) * (y - s)
         # Where pieces hold the step, their cross terms can swamp the curvature along it.
         across = y - (s @ y) / length * s
-        y = y - across * max(0, 1 - math.sqrt(10 * (s @ y) / (across @ across + 1e-300)))
+        y = y - across * max(0, 1 - math.sqrt(most_across * (s @ y) / (across @ across + 1e-300)))
         if length > 0 and np.isfinite(y).all():
             self.metric = self.metric + np.outer(
                 self.metric @ s, s / math.sqrt(s @ y * length) - y / (s @ y)

@@ -8,6 +8,7 @@ each round, so that Newton's method sees a limit before it meets it.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,15 @@ from robustune.tuning.search import Stop
 _MOST_ROUNDS = 60
 _SHARP = 1e-100
 _STIFFEST = 1e13  # times the first stiffness
+
+
+class Sharpness(NamedTuple):
+    """Of the penalty in one round, for each channel."""
+
+    first: np.ndarray  # the stiffness that it began with
+    stiffness: np.ndarray
+    width: np.ndarray  # of its corners
+    gap: np.ndarray  # left by the round before
 
 
 class Multipliers:
@@ -61,28 +71,38 @@ class Multipliers:
         ends = (watch.demand.requirement.terminal for watch in self.watches)
         return [x[:, :, -1] if terminal else x for x, terminal in zip(parts, ends, strict=True)]
 
-    def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
-        if (
-            growth(self.plain, theta, self.steps) > 1e3
-        ):  # its cost would be no guide to the stiffness
+    def _begun(self, run: Run, theta: np.ndarray) -> tuple[Verdict, Sharpness]:
+        """The first round, with a stiffness that makes the penalty weigh about as the cost does."""
+        if growth(self.plain, theta, self.steps) > 1e3:  # its cost would be no guide
             theta = finite(run, self.plain, theta, self.steps).theta
-        width, before = 0.1 * self.scale, np.full(len(self.scale), np.inf)
-        missed = np.nan_to_num(
-            (self._excess(self._signals(theta), _SHARP) ** 2).sum(axis=(0, 1, 2)), posinf=0
-        )
+        excesses = self._excess(self._signals(theta), _SHARP)
+        missed = np.nan_to_num((excesses**2).sum(axis=(0, 1, 2)), posinf=0)
         watched = (np.isfinite(self.low) | np.isfinite(self.high)).sum(axis=(0, 1, 2))
         firmness = 10 / (missed + self.scale**2 * np.maximum(watched, 1))  # for a cost of 1
-        first = stiffness = firmness * ((cost := self._cost(theta)) or 1)
+        stiffness, width = firmness * ((cost := self._cost(theta)) or 1), 0.1 * self.scale
         self._charge(stiffness, width)
         verdict = finite(run, self.objective, theta, self.steps)
         if not cost and 0 < (cost := self._cost(verdict.theta)) < 1:
-            first = stiffness = firmness * cost
+            stiffness = firmness * cost
+        return verdict, Sharpness(stiffness, stiffness, width, np.full(len(width), np.inf))
+
+    def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
+        if "multipliers" in run.state:
+            self.values, sharpness = run.state["multipliers"], run.state["sharpness"]
+            verdict = Verdict(theta, self.steps, False, Stop.OVERFLOW.value)
+        else:
+            verdict, sharpness = self._begun(run, theta)
+        first, stiffness, width, before = sharpness
         for _ in range(_MOST_ROUNDS):
+            sharpness = Sharpness(first, stiffness, width, before)
+            run.state |= {"multipliers": self.values, "sharpness": sharpness}
             self._charge(stiffness, width)
-            landscape = Landscape(self.objective, self.steps)
+            landscape = Landscape(self.objective, self.steps, run.derivatives)
             if landscape.value(verdict.theta) == math.inf:
                 return verdict._replace(converged=False)
             verdict = Verdict.on(found := run.finish(landscape, verdict.theta, 1 / 16))
+            if found.stop is Stop.BUDGET and run.is_spent:
+                return verdict
             v = self._signals(verdict.theta) + (shift := self.values / stiffness)
             # This is zero only if each limit holds, and is reached wherever it has a multiplier.
             sharp, rounded = self._excess(v, _SHARP), self._excess(v, width)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from robustune.algebra import triangles
 from robustune.describing import inputs
 from robustune.policies.parameters import Parameters
-from robustune.problem.objective import HessianBlocks
+from robustune.problem.blockwise import HessianBlocks
 from robustune.tuning.landscape import Landscape, Point
 
 
@@ -95,10 +96,14 @@ class Penalised(Landscape):
 
     def blocks(self, at: Point, exact: bool) -> HessianBlocks:
         """With those that never act, which the penalty alone moves."""
-        found, layout = self.inner.blocks(at, exact), self.inner.objective.layout
-        assert layout
-        idle = layout.places[~np.isin(layout.places.min(axis=1), found.places.min(axis=1))]
-        places, rows = np.vstack([found.places, idle]), np.arange(layout.width)
-        triangles = np.pad(found.triangles, ((0, len(idle)), (0, 0)))
-        triangles[:, rows * (rows + 3) // 2] += np.append(2 * self.penalty.l2, 0)[places]
-        return HessianBlocks(places, triangles)
+        found, own = self.inner.blocks(at, exact), self.inner.objective.blockwise
+        assert own
+        every = own.layout.places
+        idle = every[~np.isin(every.min(axis=1), found.places.min(axis=1))]
+        places, packed = (
+            np.vstack([found.places, idle]),
+            np.pad(found.triangles, ((0, len(idle)), (0, 0))),
+        )
+        diagonal = triangles.places(own.layout.width).diagonal()
+        packed[:, diagonal] += np.append(2 * self.penalty.l2, 0)[places]
+        return HessianBlocks(places, packed)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robustune.problem.objective import Objective
+from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.landscape import Landscape, Point
 from robustune.tuning.methods import Method
 from robustune.tuning.progress import Progress
@@ -43,7 +45,25 @@ class Run(Progress):
         self.history: list[Iteration] = []
         self.latest = theta
         self.best: Point | None = None  # on the real cost
+        self.derivatives = Derivatives()
+        self.leader: Callable[[], np.ndarray] | None = None  # if the least cost is not the best
+        self.state: dict[str, Any] = {}  # what a checkpoint keeps beside θ
         self.after_each: Callable[[], None] = lambda: None
+        self._confirms = True
+
+    @property
+    def so_far(self) -> np.ndarray:
+        """The best θ."""
+        return self.leader() if self.leader else self.best.theta if self.best else self.latest
+
+    @contextlib.contextmanager
+    def for_a_start(self) -> Iterator[None]:
+        """A minimum found within is only where another search begins, so it need not be sharp."""
+        budget, tolerance = self.budget, self.tolerance
+        self.budget = min(budget // 2 or 1, self.method.most_iterations)
+        self.tolerance, self._confirms = max(tolerance, 1e-7), False
+        yield
+        self.budget, self.tolerance, self._confirms, self.best = budget, tolerance, True, None
 
     @property
     def is_spent(self) -> bool:
@@ -51,7 +71,7 @@ class Run(Progress):
 
     def stage(self, objective: Objective, theta: np.ndarray, steps: int) -> np.ndarray:
         """Roughly minimise over a shorter horizon."""
-        return self.rough(Landscape(objective, steps), theta)
+        return self.rough(Landscape(objective, steps, self.derivatives), theta)
 
     def rough(self, landscape: Landscape, theta: np.ndarray) -> np.ndarray:
         if self.is_spent:
@@ -75,6 +95,8 @@ class Run(Progress):
 
         if self.is_spent:
             raise OutOfIterations
+        if not self._confirms and not self.method.sees_curvature:
+            return descend(self.method(landscape), theta, self.tolerance, note)
         return minimise(landscape, self.method, theta, self.tolerance, note)
 
     def record(self, point: Point, stage: str = "cost") -> bool:

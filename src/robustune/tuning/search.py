@@ -157,7 +157,7 @@ def _is_at_rest(method: Method, here: Point, tolerance: float) -> bool:
     """Whether a point from which no step helps, not even along negative curvature, is a minimum."""
     if not method.sees_curvature:
         return False
-    newton = method.solve(method.gradient)
+    newton = method.uphill
     if abs(method.gradient @ newton) <= 2 * tolerance * abs(here.value):
         return True
     # An exact fit has a cost of pure rounding, but its parameters no longer move.

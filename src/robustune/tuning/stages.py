@@ -13,6 +13,7 @@ from robustune.problem.judging.judge import Rest
 from robustune.problem.judging.report import Report
 from robustune.problem.settling import Ending, settle
 from robustune.requirements.requirement import Pieces
+from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.minimax import Sample
 from robustune.tuning.search import is_needle
 
@@ -35,7 +36,7 @@ class Stages:
         self._strict = self.judge.needs_stability | forever
         self.keeps_stable |= forever and bool(demands)
         self.begin()
-        self._pace = self._cost_unit = 0.0
+        self._pace = self._cost_unit = self.run_unit = 0.0
         self.steps = problem.steps or 0  # of the latest cost
 
     def begin(self) -> None:
@@ -121,6 +122,15 @@ class Stages:
             theta, _compressed(pieces._replace(owner=owners)), Pieces.joined(found[:3]), found[3]
         )
 
+    def runs(self, theta: np.ndarray) -> Sample | None:
+        """Each run's cost as a share of the first worst, which is the same function at every θ."""
+        if (costs := self._costs(theta)) is None:
+            return None
+        self.run_unit, none = self.run_unit or abs(costs[0].max()) or 1.0, Pieces.none(len(theta))
+        return Sample(
+            theta, Pieces.of(costs[:, None] / self.run_unit, costs[0] > -math.inf), none, none
+        )
+
     def _costs(self, theta: np.ndarray) -> np.ndarray | None:
         """The jet of the sum, or of each run's."""
         problem = self.problem
@@ -138,7 +148,7 @@ class Stages:
         costs = np.vstack([np.ravel(values), slopes.reshape(-1, len(theta)).T])
         return costs if np.isfinite(costs[1:]).all() and costs[0].max() < math.inf else None
 
-    def curvature(self, theta: np.ndarray) -> np.ndarray | None:
+    def curvature(self, derivatives: Derivatives, theta: np.ndarray) -> np.ndarray | None:
         """Of the summed cost, in the units of its stage."""
         problem = self.problem
         if len(theta) > _MOST_EXACT:
@@ -146,7 +156,7 @@ class Stages:
         if problem._quadratics:
             value, _, hessian = problem._quadratics.evaluate(theta, 2)
         else:
-            value, _, hessian = problem._objective.hessian(theta, self.steps)
+            value, _, hessian = derivatives.hessian(problem._objective, theta, self.steps)
         usable = np.isfinite(hessian).all() and hessian.diagonal().all()
         usable = usable and not is_needle(theta, value, hessian)
         return hessian / max(abs(value), self._cost_unit) if usable else None

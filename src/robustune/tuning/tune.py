@@ -14,11 +14,12 @@ from robustune.tuning.average import ByAverage
 from robustune.tuning.checkpoints import Checkpoint
 from robustune.tuning.choice import chosen
 from robustune.tuning.continuous import ByIntegration
+from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.factored import factored
 from robustune.tuning.judged import ByGoals, ByMultipliers
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
 from robustune.tuning.result import Result
-from robustune.tuning.run import Run, Verdict
+from robustune.tuning.run import Verdict
 from robustune.tuning.simpler import Simpler
 from robustune.tuning.subspaces import Subspace
 
@@ -74,22 +75,23 @@ def tune(
         raise ValueError(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )
+    by_default = method == "auto" and subspace is None
     method, kind = chosen(method, objective) if subspace is None else _confined(method, subspace)
     restarts = 0 if subspace and restarts is None else restarts
     restarts = None if restarts is None else inputs.count(restarts, "restarts", 0)
+    seed = inputs.count(seed, "seed", 0)
     plan, budget = _planned(problem, kind.most_iterations, restarts, seed)
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     kept = Checkpoint(checkpoint, "tune", problem=problem, l1=l1, l2=l2)
     theta = np.clip(kept.saved.get("theta", parameters.theta), parameters.low, parameters.high)
-    run = Simpler(
-        kind,
-        theta,
-        inputs.number(tolerance, "tolerance", positive=True),
-        budget,
-        progress,
-    )
+    tolerance = inputs.number(tolerance, "tolerance", positive=True)
+    run = Simpler(kind, theta, tolerance, budget, progress)
     run.prefer(problem, l1, l2)
-    run.after_each = lambda: kept.write(theta=_so_far(plan, run)) if kept.is_due else None
+    run.derivatives = Derivatives((8 if kind.order == 2 else 1) * by_default)
+    run.state = dict(kept.saved)
+    run.after_each = lambda: (
+        kept.write(**run.state | {"theta": run.so_far}) if kept.is_due else None
+    )
 
     with np.errstate(all="ignore"):
         try:
@@ -97,15 +99,15 @@ def tune(
                 verdict = plan.tuned(run, theta)
                 evidence = plan.evidence(verdict)
         except KeyboardInterrupt:
-            best, steps = _so_far(plan, run), run.best.steps if run.best else problem.steps or 0
-            run.best = None if isinstance(plan, ByGoals | ByMultipliers) else run.best
+            best, steps = run.so_far, run.best.steps if run.best else problem.steps or 0
+            run.best = None if run.leader else run.best
             verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
             unknown = Evidence(np.full(len(problem.plants), np.nan))
             evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
     total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
     cost = float(run.best.value if run.best and np.isnan(total) else total)
     remark = _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
-    kept.write(theta=verdict.theta)
+    kept.write(**run.state | {"theta": verdict.theta})
     return Result(
         policy=problem.policy_at(verdict.theta),
         cost=cost,
@@ -119,12 +121,6 @@ def tune(
         plant_growth=evidence.growth,
         **(evidence.judged or {}),
     )
-
-
-def _so_far(plan: Plan, run: Run) -> np.ndarray:
-    if isinstance(plan, ByGoals | ByMultipliers):
-        return plan.best_so_far(run)
-    return run.best.theta if run.best else run.latest
 
 
 def _confined(method: str, subspace: Subspace) -> tuple[str, Any]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -22,16 +23,33 @@ from robustune.requirements.resting import PoleDamping, PoleFrequency, SteadySta
 _AROUND = np.array([-9, -3, -1, 0, 1, 3, 9]) * 1e-3
 
 
-class Rest(NamedTuple):
+class Rest:
     """The loops at one θ, exactly. The lists have an entry for each batch."""
 
-    theta: np.ndarray
-    equilibria: list[Equilibria]
-    loops: list[dict[int, Verified]]
-    stable: np.ndarray  # for each plant
-    growth: np.ndarray
-    poles: np.ndarray  # of all the stable loops, in the s-plane
-    timed_poles: np.ndarray  # of those whose responses are judged
+    def __init__(self, judge: Judge, theta: np.ndarray, equilibria: list[Equilibria]) -> None:
+        self.theta, self.equilibria, self._batches = theta, equilibria, judge.batches
+        dt, count = judge.wiring.ports.dt, len(judge.labels)
+        self.stable, self.growth = np.ones(count, bool), np.full(count, -np.inf)  # for each plant
+        poles, timed = [np.zeros(0)], [np.zeros(0)]
+        for i, (own, rest) in enumerate(zip(judge.batches, equilibria, strict=True)):
+            holds, rates = rest.stable.copy(), np.where(rest.found, rest.growth, np.inf)
+            for row, verified in () if dt else self.loops[i].items():
+                if own.delays[row]:
+                    same = slice(row, row + own.stride)
+                    holds[same], rates[same] = verified.loop.stable, verified.loop.closed.growth
+            np.logical_and.at(self.stable, own.plants, holds)
+            np.maximum.at(self.growth, own.plants, rates)
+            watched = rest.stable & judge.responses.plants[own.plants]
+            timed += [in_s_plane(rest.poles[None, watched], dt).ravel(), own.idle_poles]
+            poles += [in_s_plane(rest.poles[None, rest.stable], dt).ravel(), own.idle_poles]
+        self.poles = np.concatenate(poles)  # of all the stable loops, in the s-plane
+        self.timed_poles = np.concatenate(timed)  # of those whose responses are judged
+
+    @cached_property
+    def loops(self) -> list[dict[int, Verified]]:
+        """They need a program of their own, which a sampled loop judged over time can do without."""
+        pairs = zip(self._batches, self.equilibria, strict=True)
+        return [own.verified(self.theta, rest) for own, rest in pairs]
 
 
 class Judge:
@@ -91,34 +109,17 @@ class Judge:
                 )
 
     def rest(self, theta: np.ndarray) -> Rest:
-        dt, count = self.wiring.ports.dt, len(self.labels)
-        if dt and self.batches:
+        if self.wiring.ports.dt and self.batches:
             steps = self.responses.clock_for(np.zeros(0)).steps if self.responses.duration else 1024
             found = loops_at(self.objective, theta, steps).rests
         else:
             found = [
                 equilibria(own.batch, theta, self._held, self._near, True) for own in self.batches
             ]
-        stable, growth, poles = np.ones(count, bool), np.full(count, -np.inf), [np.zeros(0)]
-        timed = [np.zeros(0)]
-        loops = [own.verified(theta, rest) for own, rest in zip(self.batches, found, strict=True)]
-        for own, rest, verified in zip(self.batches, found, loops, strict=True):
-            holds, rates = rest.stable.copy(), np.where(rest.found, rest.growth, np.inf)
-            for row in verified:
-                if own.delays[row]:
-                    same = slice(row, row + own.stride)
-                    holds[same], rates[same] = (
-                        verified[row].loop.stable,
-                        verified[row].loop.closed.growth,
-                    )
-            np.logical_and.at(stable, own.plants, holds)
-            np.maximum.at(growth, own.plants, rates)
-            watched = rest.stable & self.responses.plants[own.plants]
-            timed += [in_s_plane(rest.poles[None, watched], dt).ravel(), own.idle_poles]
-            poles += [in_s_plane(rest.poles[None, rest.stable], dt).ravel(), own.idle_poles]
-        return Rest(
-            theta, found, loops, stable, growth, np.concatenate(poles), np.concatenate(timed)
-        )
+        return Rest(self, theta, found)
+
+    def _loops(self, rest: Rest) -> list[dict[int, Verified]]:
+        return rest.loops if self._banded or self.delays.any() else [{}] * len(self.batches)
 
     def record(self, rest: Rest) -> tuple[Clock, np.ndarray]:
         return self.responses.accurate(rest.theta, rest.poles, rest.stable & (self.delays == 0))
@@ -126,7 +127,7 @@ class Judge:
     def report(self, rest: Rest) -> Report:
         figures, duration = Figures.blank(len(self.demands), len(self.labels)), None
         notes = list[str]()
-        for own, found, loops in zip(self.batches, rest.equilibria, rest.loops, strict=True):
+        for own, found, loops in zip(self.batches, rest.equilibria, self._loops(rest), strict=True):
             notes += own.measure(found, loops, figures, self.labels)
         if self.responses.demands:
             clock, record = self.responses.accurate(
@@ -149,8 +150,8 @@ class Judge:
 
     def refine(self, rest: Rest, report: Report | None = None) -> None:
         """Fit the search's grids to these loops, and add what the exact figures found."""
-        loops = [loop for batch in rest.loops for loop in batch.values()]
-        for own, batch in zip(self.batches, rest.loops, strict=True):
+        loops = [loop for batch in self._loops(rest) for loop in batch.values()]
+        for own, batch in zip(self.batches, self._loops(rest), strict=True):
             own.sections = max(
                 [1, *(x.loop.sections for row, x in batch.items() if own.delays[row])]
             )
