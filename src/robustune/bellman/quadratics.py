@@ -18,7 +18,7 @@ from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import clipped
 from robustune.policies.blocks import taken
-from robustune.policies.centres import _apart
+from robustune.policies.centres import differences
 from robustune.problem import Problem
 from robustune.problem.loop import ClosedLoop
 from robustune.problem.settling import Ending, settle
@@ -85,14 +85,14 @@ class Librarian(Form):
     def V(self, table: Any, loop: ClosedLoop, plant: Array, x: Array) -> Array:
         """The nearest model's prediction, or the mean of all, weighted by distance to the -8."""
         centres, V, V_x, V_xx, barred = (taken(part, plant) for part in table[:-1])
-        apart = _apart(x, centres, self.periods)
+        apart = differences(x, centres, self.periods)
         distances = sum(table[-1][i] * d * d for i, d in enumerate(apart)) + barred
         if self.blend:
             weights = ((distances.min() + 1e-60) / (distances + 1e-60)) ** 4
         else:
             nearest, weights = distances.argmin()[None], jnp.ones(1)
             centres, V, V_x, V_xx = (taken(part, (plant, nearest)) for part in table[:4])
-            apart = _apart(x, centres, self.periods)
+            apart = differences(x, centres, self.periods)
         own = V
         for i, d in enumerate(apart):
             V += d * (V_x[:, i] + 0.5 * sum(V_xx[:, i, j] * e for j, e in enumerate(apart)))

@@ -52,11 +52,11 @@ class Nearest(Local):
         self.__dict__.update(
             centres=points,
             metric=inputs.array(weight, "metric"),
-            periods=_periods(periods, ny),
+            periods=checked_periods(periods, ny),
         )
 
     def _find(self, k: Array, error: Array) -> tuple[Index, Any]:
-        apart = _apart(error, self.centres, self.periods)
+        apart = differences(error, self.centres, self.periods)
         terms = [
             self.metric[i, j] * (1 + (i < j)) * apart[i] * apart[j]
             for i, j in np.argwhere(np.triu(self.metric))
@@ -65,7 +65,7 @@ class Nearest(Local):
         return (nearest,), nearest
 
     def _weigh(self, rows: Any, found: Any, k: Array, error: Array) -> tuple[Any, Array]:
-        apart = _apart(error, taken(self.centres, found), self.periods)
+        apart = differences(error, taken(self.centres, found), self.periods)
         return np.ones(1), jnp.stack(apart, axis=1)
 
 
@@ -107,7 +107,7 @@ class Radial(Local):
         self.__dict__.update(
             vars(self.fixed("centres", "widths")),
             normalised=bool(normalised),
-            periods=_periods(periods, ny),
+            periods=checked_periods(periods, ny),
         )
 
     @property
@@ -128,7 +128,7 @@ class Radial(Local):
         return None, None
 
     def _weigh(self, rows: Any, found: Any, k: Array, error: Array) -> tuple[Any, Array]:
-        apart = jnp.stack(_apart(error, rows["centres"], self.periods), axis=1)
+        apart = jnp.stack(differences(error, rows["centres"], self.periods), axis=1)
         exponents = -0.5 * ((apart * (1 / rows["widths"])) ** 2).sum(axis=1)
         if not self.normalised:
             return jnp.exp(exponents), apart
@@ -149,7 +149,7 @@ def _centres(centres: ArrayLike) -> np.ndarray:
     return points.reshape(len(points), -1)
 
 
-def _periods(periods: Any, ny: int) -> np.ndarray:
+def checked_periods(periods: Any, ny: int) -> np.ndarray:
     if isinstance(periods, list | tuple):
         periods = [0 if period is None else period for period in periods]
     given = inputs.array(np.zeros(ny) if periods is None else periods, "periods").reshape(-1)
@@ -161,7 +161,7 @@ def _periods(periods: Any, ny: int) -> np.ndarray:
     return given
 
 
-def _apart(error: Array, centres: Any, periods: np.ndarray) -> list[Array]:
+def differences(error: Array, centres: Any, periods: np.ndarray) -> list[Array]:
     """For each output, its difference from each centre."""
     apart = [error[i] - centres[:, i] for i in range(len(error))]
     for i in np.flatnonzero(periods):

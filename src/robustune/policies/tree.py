@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.policies.blocks import Index, taken
-from robustune.policies.centres import _periods
+from robustune.policies.centres import checked_periods
 from robustune.policies.local import Local
 
 
@@ -66,7 +66,7 @@ class Tree(Local):
             cuts=planes.reshape(count, ny + 1),
             branches=links,
             origin=centre,
-            periods=_periods(periods, ny),
+            periods=checked_periods(periods, ny),
         )
 
     @property
