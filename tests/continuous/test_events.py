@@ -223,6 +223,12 @@ def test_events_at_one_instant_all_happen_and_a_fast_guard_is_not_skipped():
     assert problem.evaluate(order=0).value == 222
 
 
+def started(guard, start):
+    phases = dict.fromkeys("ab", lambda t, x, u, p: u)
+    plant = rt.Plant.hybrid(phases, Event(guard, during="a", to="b"), nx=1, nu=1)
+    return rt.simulate(plant, Linear(1), start=start, duration=1)
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
@@ -237,6 +243,9 @@ def test_events_at_one_instant_all_happen_and_a_fast_guard_is_not_skipped():
             "cannot follow",
         ),
         (lambda: decay(until=lambda s: [s.t, s.t]), "a guard is one"),
+        (lambda: decay(until=lambda s: s.x[0] < 0.5), "True or False"),
+        (lambda: started(lambda t, x, u, p: x[0] < 0, [1]), "True or False"),
+        (lambda: started(lambda t, x, u, p: x[0], [1, 2]), "that no phase has"),
         (lambda: decay().final_times(), "no `until`"),
         (lambda: ddp(decay()), "continuous"),
     ],

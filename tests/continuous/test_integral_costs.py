@@ -108,6 +108,7 @@ def test_the_gradient_is_right_across_the_border_of_two_pieces(policy):
         lambda x: jnp.where(x > 0.5, 1.0, 0.0),
         lambda x: (jnp.sign(x - 0.5) + 1) / 2,
         lambda x: jnp.floor(x + 0.5),
+        lambda x: (jnp.arctan2(x - 0.5, -1.0) + jnp.arctan(x - 0.5)) / (2 * np.pi) + 0.5,
         lambda x: jax.lax.cond(x > 0.5, lambda: 1.0, lambda: 0.0),
     ],
 )

@@ -149,6 +149,16 @@ def test_a_first_memory_that_is_tuned_or_random(wrap):
     assert_allclose(shaken.evaluate(order=0).value, 4 + 2 * reach @ reach)
 
 
+def test_policies_with_a_first_memory_can_be_scheduled_and_masked_as_they_were_given():
+    observer = Observer(PLANT, Linear([[1, 2]]), [0.5, 1], initial=[1, 0]).fixed(gain=[True, False])
+    plain, scheduled = (
+        rt.Problem(plants=PLANT, policy=policy, cost=Quadratic(1), starts=[[0, 1]], duration=1)
+        for policy in (observer, rt.policies.Schedule(observer, [0, 1], output=0))
+    )
+    assert_allclose(plain.theta, [1, 1, 2])
+    assert_allclose(scheduled.evaluate(order=0).value, plain.evaluate(order=0).value)
+
+
 def test_a_recurrent_network_damps_a_plant_that_no_static_gain_can():
     plant = rt.Plant.linear([[0, 1], [-1, 0]], [0, 1], [1, 0], dt=0).sampled(0.3)
     policy = Recurrent((1, 3, 1)).fixed("b", "c")

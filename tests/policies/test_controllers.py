@@ -221,3 +221,14 @@ def test_a_schedule_beats_one_gain_on_a_plant_whose_gain_varies():
 def test_bad_structures_are_named(policy, ny, message):
     with pytest.raises(ValueError, match=message):
         response(policy(), np.ones((3, ny)), np.ones((3, ny)))
+
+
+def test_polynomials_may_be_padded_and_names_may_come_as_a_list():
+    policy = rt.policies.TransferFunction([0, 0, 3], [0, 1, 2]).fixed(["numerator"])
+    assert_allclose(policy.to_system(0)(1j), 3 / (1j + 2))
+    cost = rt.costs.Quadratic(1)
+    assert repr(sum([cost] * 1100)).count("+") == 1099
+    problem = rt.Problem(
+        plants=rt.Plant.linear(-1, 1, dt=0), policy=policy, cost=cost, starts=[[1]]
+    )
+    assert_allclose(problem.theta, [2])

@@ -74,7 +74,10 @@ class Cost:
         raise NotImplementedError
 
     def __add__(self, other: Cost | Callable[[Any], Any]) -> Cost:
-        return Sum(self, as_cost(other, "What is added to a cost"))
+        both = self, as_cost(other, "What is added to a cost")
+        return Sum(
+            tuple(x for cost in both for x in (cost.costs if isinstance(cost, Sum) else [cost]))
+        )
 
     def __radd__(self, other: Any) -> Cost:
         return self if isinstance(other, int) and other == 0 else self + other  # as `sum` begins
@@ -111,20 +114,23 @@ class _ScaledPart:
 
 @dataclass(frozen=True)
 class Sum(Cost):
-    first: Cost
-    second: Cost
+    costs: tuple[Cost, ...]
 
     def terms(self, s: Step | End, name: str, plant: str) -> Terms:
-        a, b = self.first.terms(s, name, plant), self.second.terms(s, name, plant)
-        goal = b.goal if a.goal is None else a.goal
-        weights = a.weights and b.weights and Weights(*map(np.add, a.weights, b.weights))
-        never_negative = a.never_negative and b.never_negative
+        each = [cost.terms(s, name, plant) for cost in self.costs]
+        weights = [terms.weights for terms in each if terms.weights]
         return Terms(
-            a.parts + b.parts, never_negative, goal, a.reads_state or b.reads_state, weights
+            tuple(part for terms in each for part in terms.parts),
+            all(terms.never_negative for terms in each),
+            next((terms.goal for terms in each if terms.goal is not None), None),
+            any(terms.reads_state for terms in each),
+            Weights(*map(np.add.reduce, zip(*weights, strict=True)))
+            if len(weights) == len(each)
+            else None,
         )
 
     def __repr__(self) -> str:
-        return f"{self.first!r} + {self.second!r}"
+        return " + ".join(map(repr, self.costs))
 
 
 @dataclass(frozen=True, eq=False)

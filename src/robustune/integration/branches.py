@@ -66,6 +66,11 @@ class Choices:
     def smaller(self, a: Array, b: Array) -> Array:
         return jnp.where(self.positive(b - a), a, b)
 
+    def angle(self, y: Array, x: Array) -> Array:
+        """atan2, carried on past its cut."""
+        plain = jnp.arctan2(y, x)
+        return plain + jnp.where(x < 0, 2 * jnp.pi, 0) * (1.0 * self.positive(y) - (plain >= 0))
+
     def truncated(self, x: Array) -> Array:
         return self.floor(x) + ~self.positive(x)
 
@@ -82,6 +87,7 @@ _RULES: dict[str, Callable[..., Array]] = {
     "clamp": lambda c, low, x, high: c.smaller(c.larger(x, low), high),
     "abs": lambda c, x: c.sign(x) * x,
     "sign": Choices.sign,
+    "atan2": Choices.angle,
     "floor": Choices.floor,
     "ceil": lambda c, x: -c.floor(-x),
     "round": lambda c, x: c.floor(x + 0.5),

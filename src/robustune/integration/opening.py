@@ -13,7 +13,8 @@ from jax.extend import core
 
 MOST_PASSES = 64  # of a loop that is written out, and entries of a reduction that is
 _COMPARISONS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "argmax", "argmin"}
-JUMPS = _COMPARISONS | {"sign", "floor", "ceil", "round", "rem", "convert_element_type"}
+_ROUNDINGS = {"floor", "ceil", "round", "rem", "convert_element_type"}
+JUMPS = _COMPARISONS | _ROUNDINGS | {"sign", "atan2", "bitcast_convert_type", "top_k"}
 KINKS = {"max", "min", "clamp", "abs", "reduce_max", "reduce_min", "cummax", "cummin", "sort"}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -47,6 +47,11 @@ class Event:
                 raise TypeError(
                     f"{name} must be a function of (t, x, u, params), but it is {fn!r}."
                 )
+        for name in ("during", "to"):
+            if not isinstance(phase := getattr(self, name), Hashable):
+                raise TypeError(
+                    f"{name} is {phase!r}, but it must be one phase. Give each an Event."
+                )
         object.__setattr__(self, "smoothing", inputs.number(self.smoothing, "smoothing"))
 
     def mapped(self, change: Callable[[Function], Function]) -> Event:
@@ -55,12 +60,26 @@ class Event:
 
     def traced(self, name: str, args: dict[str, Any], meaning: str) -> Traced:
         return Traced(
-            snapshot(self.guard, f"{name}.guard", args, (), "one number"),
+            snapshot(numerical(self.guard), f"{name}.guard", args, (), "one number"),
             self.jump and snapshot(self.jump, f"{name}.jump", args, args["x"].shape, meaning),
             self.cost and snapshot(self.cost, f"{name}.cost", args, (), "one number"),
             self.smoothing,
             self.to is not None,
         )
+
+
+def numerical(guard: Function) -> Function:
+    """A condition would rise to 1 just when its author means it to fall."""
+
+    def checked(*args: Any) -> Any:
+        if (value := guard(*args)) is not None and jnp.asarray(value).dtype == bool:
+            raise ValueError(
+                "it gives True or False, but a guard is a number that falls through zero. For "
+                "x[0] < 0.5, write x[0] - 0.5"
+            )
+        return value
+
+    return checked
 
 
 @pytree
@@ -72,8 +91,8 @@ class Traced:
     changes_phase: bool = static()
 
 
-def listed(events: Event | Sequence[Event], phases: Sequence[str]) -> tuple[Event, ...]:
-    given = tuple(events) if isinstance(events, list | tuple) else (events,)
+def listed(events: Event | Iterable[Event], phases: Sequence[str]) -> tuple[Event, ...]:
+    given = tuple(events) if isinstance(events, Iterable) else (events,)
     if not given:
         raise ValueError("events is empty. For a plant with none, use Plant(f, dt=0, ...).")
     for i, event in enumerate(given):
@@ -117,7 +136,7 @@ class Phases:
         names = list(self.rates)
 
         def guard(t: Array, x: Array, u: Array, params: Any) -> Array:
-            value = own.guard(t, x, u, params)
+            value = numerical(own.guard)(t, x, u, params)
             if event.during is None:
                 return value
             return jnp.where(_number(x) == names.index(event.during), value, 1.0)
@@ -129,13 +148,15 @@ class Phases:
         return replace(own, guard=guard, jump=jump)
 
     def lift(self, start: Array) -> Array:
-        """In the first phase, unless the start says which."""
+        """In the first phase, unless the start says which. One that it lacks gives NaN."""
         if len(start) not in (self.nx, self.nx + 1):
             raise ValueError(
                 f"the start has {counted(len(start), 'number')}, but the plant has "
                 f"{counted(self.nx, 'state')}, which the phase's number may follow"
             )
-        return jnp.pad(start, (0, self.nx + 1 - len(start)))
+        if len(start) == self.nx:
+            return jnp.append(start, 0.0)
+        return jnp.where((start[-1] == jnp.arange(len(self.rates))).any(), start, jnp.nan)
 
     def _state(self, value: Any, name: str) -> Array:
         state = jnp.asarray(value, float)

@@ -117,6 +117,9 @@ class Composed(Policy):
                 [jnp.asarray(law.first(params[name])) for name, law in laws.items()]
             )
 
+        def resting() -> Array:
+            return jnp.concatenate([jnp.asarray(law.near_rest) for law in laws.values()])
+
         return Law(
             act,
             np.concatenate([np.ravel(law.memory) for law in laws.values()]) if any(sizes) else (),
@@ -125,9 +128,7 @@ class Composed(Policy):
             aims_at=aims_at if any(law.aims_at for law in laws.values()) else None,
             snapshots=tuple(s for law in laws.values() for s in law.snapshots),
             idle=idle,
-            resting=np.concatenate([np.ravel(law.near_rest) for law in laws.values()])
-            if any(sizes)
-            else None,
+            resting=resting if any(law.resting for law in laws.values()) else None,
             begins=begins if any(law.begins for law in laws.values()) else None,
             linear=all(law.linear for law in laws.values()),
             bends=any(law.bends for law in laws.values()),

@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.flatten_util import ravel_pytree
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
+from robustune.algebra import triangles
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
-from robustune.describing.leaves import resolved
-from robustune.describing.snapshot import Snapshot
 from robustune.plants import Plant
 from robustune.policies import filtering
 from robustune.policies.composed import Composed
+from robustune.policies.internal import Internal
 from robustune.policies.policy import Law, Policy, Ports, shown
 
 
@@ -35,37 +33,6 @@ class Estimator(Policy):
 
     def __repr__(self) -> str:
         return ", ".join(f"{name}={shown(value)}" for name, value in self._params.items())
-
-
-class _Flat:
-    """A plant's model, with all its states in one vector. Those that its variants add come last."""
-
-    def __init__(self, plant: Plant) -> None:
-        traced = plant.model.with_functions(plant.model.core.traced("policy.model", None))
-        leaves = jax.tree.leaves(traced, lambda x: isinstance(x, Snapshot))
-        self.snapshots = tuple(x for x in leaves if isinstance(x, Snapshot))
-        self.core, self.size, self._traced = traced.core, traced.state_count, traced
-        self.own = self.core.nominal_size if plant.is_linear else self.core.nx
-        self.calm = np.zeros(self.core.nw)
-
-    def lift(self, x: Array) -> Array:
-        return ravel_pytree(resolved(self._traced).lift(x))[0]
-
-    def _state(self, z: Array) -> tuple[Any, Any]:
-        model = resolved(self._traced)
-        return model, ravel_pytree(model.lift(jnp.zeros(self.core.start_size)))[1](z)
-
-    def step(self, t: Array, z: Array, u: Array, w: Any) -> Array:
-        model, state = self._state(z)
-        return ravel_pytree(model.realigned(model.step(jnp.int64(0), t, state, u, w)))[0]
-
-    def observe(self, t: Array, z: Array, w: Any) -> Array:
-        model, state = self._state(z)
-        return model.observe(t, state, w)
-
-    def nominal(self, z: Array) -> Array:
-        model, state = self._state(z)
-        return model.nominal(state)
 
 
 class _Estimating(Composed):
@@ -86,16 +53,16 @@ class _Estimating(Composed):
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return self.model.nu, _Flat(self.model).core.ny
+        return self.model.nu, Internal(self.model).core.ny
 
     def _wired(self, ports: Ports) -> dict[str, Ports]:
         return {
             "estimator": ports,
-            "policy": ports._replace(ny=_Flat(self.model).core.nominal_size),
+            "policy": ports._replace(ny=Internal(self.model).core.nominal_size),
         }
 
     def _sized(self, ports: Ports, plant: str) -> Self:
-        flat, parts = _Flat(self.model), self.parts
+        flat, parts = Internal(self.model), self.parts
         own = Ports(self.model.dt, flat.core.ny, flat.core.nu)
         if own[1:] != ports[1:] or not np.isclose(own.dt, ports.dt, rtol=1e-9, atol=0):
             raise ValueError(
@@ -109,37 +76,40 @@ class _Estimating(Composed):
                 "estimator": parts["estimator"]._but(
                     _params=self._checked(given, flat) | {"initial": initial}
                 ),
-                "policy": parts["policy"].connected(self._wired(ports)["policy"], place)[0],
+                "policy": parts["policy"].connected(
+                    ports._replace(ny=flat.core.nominal_size), place
+                )[0],
             }
         )
 
-    def _checked(self, params: dict[str, Any], flat: _Flat) -> dict[str, Any]:
+    def _checked(self, params: dict[str, Any], flat: Internal) -> dict[str, Any]:
         raise NotImplementedError
 
     def _first_doubt(self, params: Any, n: int) -> Any:
+        """What the estimator keeps beside the state. It is in NumPy if `params` is."""
         return np.zeros(0)
 
     def _filtered(
         self,
-        flat: _Flat,
+        flat: Internal,
         p: Any,
         t: Array,
         z: Array,
         doubt: Array,
         y: Array,
-        act: Callable[[Array], Array],
+        act: Callable[[Array], Any],
     ) -> Any:
-        """The next prediction and the next doubt, having called `act` on the corrected estimate."""
+        """The next prediction, the next doubt, and the `(u, memory)` of `act` on the corrected estimate."""
         raise NotImplementedError
 
     def _law(self, ports: Ports) -> Law:
-        flat, inner = _Flat(self.model), self.policy._law(self._wired(ports)["policy"])
-        edges = np.cumsum([flat.size, len(self._first_doubt(self._params["estimator"], flat.own))])
-
-        def output(x: Array) -> Array:
-            return flat.observe(jnp.zeros(()), flat.lift(x), flat.calm)
-
-        to_state = np.linalg.pinv(np.nan_to_num(jax.jit(jax.jacfwd(output))(self.initial)))
+        flat, given = Internal(self.model), self._params["estimator"]
+        inner = self.policy._law(ports._replace(ny=flat.core.nominal_size))
+        (first, output, slopes), doubt = (
+            flat.at_start(self.initial),
+            self._first_doubt(given, flat.own),
+        )
+        to_state, edges = np.linalg.pinv(np.nan_to_num(slopes)), np.cumsum([flat.size, len(doubt)])
 
         def begins(params: Any) -> Array:
             own, held = params["estimator"], jnp.asarray(inner.first(params["policy"]))
@@ -148,59 +118,53 @@ class _Estimating(Composed):
             )
 
         def act(params: Any, k: Array, t: Array, memory: Array, y: Array, r: Array) -> Any:
-            (z, doubt, held), done = jnp.split(jnp.asarray(memory), edges), []
+            z, doubt, held = jnp.split(jnp.asarray(memory), edges)
 
-            def acted(z: Array) -> Array:
-                done.extend(
-                    inner.act(
-                        params["policy"],
-                        k,
-                        t,
-                        held if len(held) else (),
-                        flat.nominal(z),
-                        to_state @ r,
-                    )
-                )
-                return done[0]
+            def acted(z: Array) -> Any:
+                x, own = flat.nominal(z), held if len(held) else ()
+                return inner.act(params["policy"], k, t, own, x, to_state @ r)
 
-            following = self._filtered(flat, params["estimator"], t, z, doubt, y, acted)
-            return done[0], jnp.concatenate([*following, jnp.asarray(done[1])])
+            z, doubt, (u, held) = self._filtered(flat, params["estimator"], t, z, doubt, y, acted)
+            return u, jnp.concatenate([z, doubt, jnp.asarray(held)])
 
         def aims_at(params: Any) -> np.ndarray:
             x = inner.aims_at(params["policy"]) if inner.aims_at else np.nan
-            return np.asarray(aim(np.where(np.isnan(x), self.initial, x)))
+            return flat.at_start(np.where(np.isnan(x), self.initial, x))[1]
 
-        def settled(memory: Array) -> Array:
+        def resting() -> Array:
             """The filter's covariance has other equilibria than the one that it reaches."""
-            (z, doubt, held), t, own = (
-                jnp.split(memory, edges),
-                jnp.zeros(()),
-                self._params["estimator"],
-            )
+            t, idle = jnp.zeros(()), (np.zeros(ports.nu), ())
 
-            def again(_: Array, doubt: Array) -> Array:
-                y = flat.observe(t, z, flat.calm)
-                return self._filtered(flat, own, t, z, doubt, y, lambda _: jnp.zeros(ports.nu))[1]
+            def again(state: Any) -> Any:
+                count, _, doubt = state
+                return (
+                    count + 1,
+                    doubt,
+                    self._filtered(flat, given, t, first, doubt, output, lambda _: idle)[1],
+                )
 
-            return jnp.concatenate([z, jax.lax.fori_loop(0, 1000, again, doubt), held])
+            def moves(state: Any) -> Array:
+                count, before, doubt = state
+                return (count < 1000) & (abs(doubt - before) > 1e-9 * abs(doubt)).any()
 
-        aim, memory = jax.jit(output), np.asarray(jax.jit(begins)(self._params))
+            settled = lax.while_loop(moves, again, (0, doubt + np.inf, doubt))[2]
+            return jnp.concatenate([first, settled, jnp.asarray(inner.near_rest)])
+
+        aims = inner.aims_at and flat.core.start_size == flat.core.nominal_size
         return Law(
             act,
-            memory,
+            np.concatenate([first, doubt, np.ravel(inner.memory)]),
             time_indexed=inner.time_indexed or flat.core.reads_time,
             steps=inner.steps,
-            aims_at=aims_at
-            if inner.aims_at and flat.core.start_size == flat.core.nominal_size
-            else None,
+            aims_at=aims_at if aims else None,
             snapshots=(*flat.snapshots, *inner.snapshots),
             idle=lambda params: np.append(
                 np.zeros(edges[1], bool), inner.idle_at(params["policy"])
             ),
-            linear=self.model.is_linear and inner.linear and edges[0] == edges[1],
+            linear=self.model.is_linear and inner.linear and not len(doubt),
             bends=inner.bends or not self.model.is_linear,
             begins=begins,
-            resting=np.asarray(jax.jit(settled)(memory)) if edges[1] > edges[0] else None,
+            resting=resting if len(doubt) else None,
         )
 
     def __repr__(self) -> str:
@@ -223,7 +187,7 @@ class Observer(_Estimating):
 
     gain = property(lambda self: self._params["estimator"]["gain"])
 
-    def _checked(self, params: dict[str, Any], flat: _Flat) -> dict[str, Any]:
+    def _checked(self, params: dict[str, Any], flat: Internal) -> dict[str, Any]:
         gain, shape = params["gain"], (flat.own, flat.core.ny)
         if gain.ndim < 2 and 1 in shape and gain.size == np.prod(shape):
             return {"gain": gain.reshape(shape)}
@@ -235,14 +199,15 @@ class Observer(_Estimating):
         return {"gain": np.broadcast_to(gain, shape)}
 
     def _filtered(
-        self, flat: _Flat, p: Any, t: Array, z: Array, doubt: Array, y: Array, act: Any
+        self, flat: Internal, p: Any, t: Array, z: Array, doubt: Array, y: Array, act: Any
     ) -> Any:
-        correction = jnp.pad(
-            p["gain"] @ (y - flat.observe(t, z, flat.calm)), (0, flat.size - flat.own)
-        )
+        error = y - flat.observe(t, z, flat.calm)
+        correction = jnp.pad(p["gain"] @ error, (0, flat.size - flat.own))
         if self.model.dt:
-            return flat.step(t, z + correction, act(z + correction), flat.calm), doubt
-        return flat.step(t, z, act(z), flat.calm) + correction, doubt
+            action = act(z := z + correction)
+            return flat.step(t, z, action[0], flat.calm), doubt, action
+        action = act(z)
+        return flat.step(t, z, action[0], flat.calm) + correction, doubt, action
 
 
 class KalmanFilter(_Estimating):
@@ -272,7 +237,7 @@ class KalmanFilter(_Estimating):
                 "A KalmanFilter needs a sampled model. Use model.sampled(dt), or an Observer."
             )
 
-    def _checked(self, params: dict[str, Any], flat: _Flat) -> dict[str, Any]:
+    def _checked(self, params: dict[str, Any], flat: Internal) -> dict[str, Any]:
         sizes = {
             "process": flat.core.nw or flat.own,
             "measurement": flat.core.ny,
@@ -282,7 +247,7 @@ class KalmanFilter(_Estimating):
             inputs.square(
                 params[f"{name}_root"], f"policy.{name}", size, f"the model gives it size {size}"
             )
-        if not np.linalg.det(_matrix(params["measurement_root"], flat.core.ny, np)):
+        if not np.linalg.slogdet(_matrix(params["measurement_root"], flat.core.ny))[0]:
             raise ValueError(
                 "policy.measurement is singular, but a filter needs some noise in every output."
             )
@@ -292,16 +257,15 @@ class KalmanFilter(_Estimating):
         return _covariance(params["start_root"], n)[np.tril_indices(n)]
 
     def _filtered(
-        self, flat: _Flat, p: Any, t: Array, z: Array, doubt: Array, y: Array, act: Any
+        self, flat: Internal, p: Any, t: Array, z: Array, doubt: Array, y: Array, act: Any
     ) -> Any:
         n, nw = flat.own, flat.core.nw
-        i, j = np.sort(np.indices((n, n)), axis=0)
-        P, shaking = doubt[j * (j + 1) // 2 + i], _covariance(p["process_root"], nw or n)
+        P, shaking = doubt[triangles.places(n)], _covariance(p["process_root"], nw or n)
         W, V = shaking[:nw, :nw], _covariance(p["measurement_root"], len(y))
         z, P, _ = filtering.corrected(lambda z, w: flat.observe(t, z, w), z, P, W, y, V)
-        u = act(z)
-        z, P = filtering.predicted(lambda z, w: flat.step(t, z, u, w), z, P, W)
-        return z, (P if nw else P + shaking)[np.tril_indices(n)]
+        action = act(z)
+        z, P = filtering.predicted(lambda z, w: flat.step(t, z, action[0], w), z, P, W)
+        return z, (P if nw else P + shaking)[np.tril_indices(n)], action
 
 
 def _root(covariance: np.ndarray, name: str) -> np.ndarray:
@@ -310,14 +274,14 @@ def _root(covariance: np.ndarray, name: str) -> np.ndarray:
     sizes, directions = (
         np.linalg.eigh(covariance + covariance.T) if full else (2 * covariance, None)
     )
-    if covariance.ndim > 1 + full or sizes.min() < -1e-13 * sizes.max() or sizes.max() < 0:
+    if covariance.ndim > 1 + full or not sizes.size or sizes.min() < -1e-13 * abs(sizes).max():
         raise ValueError(f"{name} is {shown(covariance)}, which is not a covariance.")
     roots = np.sqrt(np.maximum(sizes, 0) / 2)
     return inputs.array(roots if directions is None else directions * roots @ directions.T, name)
 
 
-def _matrix(root: Any, size: int, xp: Any = jnp) -> Any:
-    return root if root.shape == (size, size) else xp.eye(size) * root
+def _matrix(root: Any, size: int) -> Any:
+    return root if root.shape == (size, size) else root * np.eye(size)
 
 
 def _covariance(root: Any, size: int) -> Any:

@@ -51,11 +51,12 @@ class Law:
     linear: bool = False  # in memory, y and r, offsets apart
     bends: bool = False  # whether it has a kink outside its user's functions
     begins: Callable[[Any], Any] | None = None  # from params, the first memory, if they set it
-    resting: Any = None  # a memory to seek equilibria from, if the first would mislead
+    # Traces a memory to seek equilibria from, if the first would mislead.
+    resting: Callable[[], Any] | None = None
 
     @property
     def near_rest(self) -> Any:
-        return self.memory if self.resting is None else self.resting
+        return self.resting() if self.resting else self.memory
 
     def first(self, params: Any) -> Any:
         return self.begins(params) if self.begins else self.memory
@@ -106,6 +107,13 @@ class Rule:
     low: np.ndarray
     high: np.ndarray
 
+    def following(self, given: np.ndarray, sized: np.ndarray) -> Rule:
+        """For an array that was given flat and is needed as a column, or the like."""
+        if given.size != sized.size:
+            return self
+        own = vars(self).values()
+        return Rule(*(x.reshape(sized.shape) if x.shape == given.shape else x for x in own))
+
 
 class Policy:
     """A controller with tunable parameters. It is immutable: each method returns a new policy."""
@@ -143,7 +151,7 @@ class Policy:
     def fixed(self, *names: str, **masks: Any) -> Self:
         """Leave parameters as they are: wholly if named, or `name=mask` where the mask is True."""
         rules = list(self._rules)
-        for name, mask in (dict.fromkeys(names, True) | masks).items():
+        for name, mask in (dict.fromkeys(_listed(names), True) | masks).items():
             for i, given in self._spread(name, mask, f"The mask for {name}"):
                 if not np.isin(given, (0, 1)).all():
                     raise ValueError(
@@ -154,7 +162,7 @@ class Policy:
 
     def free(self, *names: str) -> Self:
         """Tune every entry of these parameters."""
-        return self.fixed(**dict.fromkeys(names, False))
+        return self.fixed(**dict.fromkeys(_listed(names), False))
 
     def bounded(self, **limits: Any) -> Self:
         """Keep parameters within `name=(low, high)`: numbers, arrays, or None for no limit."""
@@ -226,6 +234,8 @@ class Policy:
         if self._ports and self._ports[1:] != ports[1:]:
             raise ValueError(f"The policy was tuned for {self._ports}, but {plant} has {ports}.")
         sized = self._sized(ports, plant)
+        leaves = jax.tree.leaves(self._params), jax.tree.leaves(sized._params)
+        sized = sized._but(_rules=list(map(Rule.following, sized._rules, *leaves)))
         return sized, sized._law(ports)
 
     def _sized(self, ports: Ports, plant: str) -> Self:
@@ -281,6 +291,11 @@ class Policy:
             if shape and (given.ndim > len(shape) or not fits):
                 raise ValueError(f"{label} has shape {given.shape}, but {name} has shape {shape}.")
         return list(zip(numbers, arrays, strict=True))
+
+
+def _listed(names: Sequence[Any]) -> list[Any]:
+    """Whether they came one by one, or as a list."""
+    return [x for name in names for x in (name if isinstance(name, list | tuple | set) else [name])]
 
 
 def shown(values: np.ndarray) -> str:

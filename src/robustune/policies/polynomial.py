@@ -136,7 +136,13 @@ class TransferFunction(_Polynomials):
     def __init__(
         self, numerator: ArrayLike, denominator: ArrayLike, *, integral: bool = False
     ) -> None:
-        super().__init__({"numerator": numerator, "denominator": denominator}, integral, None)
+        top, bottom = (
+            _coefficients(numerator, "numerator"),
+            _coefficients(denominator, "denominator"),
+        )
+        bottom = np.trim_zeros(bottom, "f") if bottom.any() else bottom
+        top = top if top[: -len(bottom)].any() else top[-len(bottom) :]  # without its padding
+        super().__init__({"numerator": top, "denominator": bottom}, integral, None)
         if len(self.numerator) > len(self.denominator):
             raise ValueError(
                 f"The numerator has {len(self.numerator)} coefficients and the denominator "

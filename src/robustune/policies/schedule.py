@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -21,7 +21,8 @@ class Schedule(Policy):
 
     `policies` is one policy to begin from at every point, or one for each, all of one structure.
     The schedule follows the output numbered `output`, or the reference numbered `reference`. Each
-    parameter gains a first axis that runs along the points, and the memory is shared.
+    parameter gains a first axis that runs along the points, and the memory is shared. It begins at the
+    mean of their first memories.
     """
 
     points: np.ndarray
@@ -31,7 +32,7 @@ class Schedule(Policy):
 
     def __init__(
         self,
-        policies: Policy | Sequence[Policy],
+        policies: Policy | Iterable[Policy],
         points: ArrayLike,
         *,
         output: int | None = None,
@@ -42,7 +43,7 @@ class Schedule(Policy):
             raise ValueError(f"points is {shown(grid)}, but it must be two or more rising numbers.")
         if (output is None) == (reference is None):
             raise ValueError("Say what the schedule follows: either output=i or reference=i.")
-        members = list(policies) if isinstance(policies, Sequence) else [policies] * len(grid)
+        members = list(policies) if isinstance(policies, Iterable) else [policies] * len(grid)
         if len(members) != len(grid):
             raise ValueError(f"There are {len(members)} policies for {len(grid)} points.")
         for i, member in enumerate(members):
@@ -121,9 +122,8 @@ class Schedule(Policy):
                 jax.tree.map(lambda x: jnp.tensordot(shares, x, 1), params), k, t, memory, y, r
             )
 
-        def aims_at(params: Any) -> np.ndarray:
-            assert law.aims_at
-            return law.aims_at(jax.tree.map(lambda x: x.mean(axis=0), params))
+        def of_the_mean(fn: Any) -> Any:
+            return fn and (lambda params: fn(jax.tree.map(lambda x: x.mean(axis=0), params)))
 
         def idle(params: Any) -> np.ndarray:
             return np.all(
@@ -133,7 +133,8 @@ class Schedule(Policy):
         return dataclasses.replace(
             law,
             act=act,
-            aims_at=law.aims_at and aims_at,
+            aims_at=of_the_mean(law.aims_at),
+            begins=of_the_mean(law.begins),
             idle=idle,
             gain=None,
             linear=False,

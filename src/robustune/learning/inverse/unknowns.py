@@ -181,7 +181,7 @@ def _name(path: tuple[Any, ...]) -> str:
 
 def _mapped(cost: Cost, change: Callable[[Cost], Cost]) -> Cost:
     if isinstance(cost, costs.Sum):
-        return costs.Sum(_mapped(cost.first, change), _mapped(cost.second, change))
+        return costs.Sum(tuple(_mapped(part, change) for part in cost.costs))
     if isinstance(cost, costs.Scaled):
         return costs.Scaled(cost.factor, _mapped(cost.cost, change))
     return change(cost)

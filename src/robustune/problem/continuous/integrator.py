@@ -295,6 +295,8 @@ class Integrator:
             cases.total > spans
         )
         reason = _REASONS[fault := Fault(worst)].format(guard=guard)
+        if fault is Fault.UNDEFINED and not t and any(event.changes_phase for event in events):
+            reason += ", or a start that ends with a number that no phase has"
         self.failure = Failure(fault, f"At t={t:.6g} the run of {name}{where} {reason}")
         return False
 

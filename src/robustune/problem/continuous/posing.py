@@ -6,6 +6,7 @@ from typing import Any
 
 from robustune.costs.cost import Step
 from robustune.describing.snapshot import snapshot
+from robustune.plants.events import numerical
 from robustune.problem.batch import Batch
 from robustune.problem.continuous.flow import BEST, GUARD
 from robustune.problem.continuous.integrator import Integrator
@@ -43,7 +44,7 @@ def integrated(
             f"Since {wiring.eventful}, it needs a `duration`: the latest time at which a run ends."
         )
     if callable(until):
-        wiring = wiring.watching(("until", until, False), costs=True)
+        wiring = wiring.watching(("until", numerical(until), False), costs=True)
         if (size := wiring.batches[0].example.probes[0].fn.size) != 1:
             raise ValueError(f"until gives {size} numbers, but a guard is one. Try their jnp.min.")
     _require_no_steps(wiring)
