@@ -105,6 +105,14 @@ def test_error_falls_as_the_square_of_the_spacing():
     assert errors[1] < min(errors[0] / 30, 5e-4)
 
 
+@pytest.mark.parametrize("most", [3e4, 1e9])
+def test_limits_that_stand_for_none_change_nothing(most):
+    plant, x = rt.Plant.linear(1.1, 1, dt=1), np.array([1, 2, 3])
+    solution = dynamic_programming(plant, UNIT, grid=[LINE], limits=(-most, most))
+    assert solution.converged
+    assert_allclose(solution.value(x), rt.lqr(plant, UNIT).P.item() * x**2, rtol=0.01)
+
+
 def test_four_states():
     plant = rt.Plant.linear(0.7 * np.eye(4) + 0.2 * np.eye(4, k=1), np.eye(4)[:, 2:], dt=1)
     solution = dynamic_programming(plant, UNIT, grid=[np.linspace(-1, 1, 11)] * 4, limits=(-1, 1))

@@ -71,11 +71,11 @@ class GlobalStep:
     def _best(self, table: Any, params: Any, data: Any, x: Array, draws: Array) -> Any:
         stage, (low, high) = self.stage, self.limits
 
-        def Q(u: Array) -> Array:
+        def Q(u: Array) -> Any:
             def own(loop: ClosedLoop, plant: Array) -> Array:
                 return self.form.Q(table, loop, plant, x, u, self.ahead)
 
-            return stage.weights @ stage.each(data, own, params)
+            return stage.weights @ stage.each(data, own, params), ()
 
         def trial(i: Array, best: Array) -> Array:
             far = low + (high - low) * taken(draws, i)
@@ -88,7 +88,7 @@ class GlobalStep:
             return loop.y(jnp.int64(0), at(loop, x).start()), chosen(loop, x)
 
         y, u = stage.each(data, seen, params)
-        return y, cheapest(Q, clipped(u[0], low, high), trial, len(draws))
+        return y, cheapest(Q, clipped(u[0], low, high), trial, len(draws))[0]
 
     def _misfit(self, theta: Array, data: Any, y: Array, u: Array) -> Any:
         return jax.value_and_grad(self._distance)(theta, y, u)

@@ -40,6 +40,7 @@ class Backups:
     stage: Stage
     axes: Sequence[Axis]
     limits: Limits
+    reach: np.ndarray  # of a nudge to each input
     outside: float | None  # what leaving the grid costs, if that ends the run
     order: int
     actions: int
@@ -57,7 +58,13 @@ class Backups:
     def identity(self) -> Hashable:
         """All that `improved` compiles in."""
         axes = ((axis.points.tobytes(), axis.periodic) for axis in self.axes)
-        return *axes, np.array(self.limits).tobytes(), self.outside, self.order, self.actions
+        return (
+            *axes,
+            np.array([*self.limits, self.reach]).tobytes(),
+            self.outside,
+            self.order,
+            self.actions,
+        )
 
     def _later(self, lattice: Lattice, V: Array, place: Place) -> Array:
         later = lattice.blend(V, place)
@@ -109,8 +116,7 @@ class Backups:
         here = lattice.position(x, wrapped=False)
         point = sum((a + 0.5).astype(int) * b for a, b in zip(here, lattice.strides, strict=True))
 
-        @jax.jit  # so that it is traced once
-        def moves(u: Array) -> tuple[Move, Array]:
+        def moves(u: Array) -> tuple[Array, Move]:
             def own(loop: ClosedLoop, plant: Array) -> tuple[Move, Array]:
                 following, cost = held(loop, x, u, hold, stage.discount)
                 cost = jnp.where(jnp.isfinite(following).all(), cost - taken(drift, plant), jnp.nan)
@@ -132,13 +138,14 @@ class Backups:
                 rise = haste * (cost + fade * later - taken(V, point + plant * self.length))
                 return Move(cost, place, haste), rise
 
-            return stage.each(data, own)
+            found, rises = stage.each(data, own)
+            return stage.weights @ rises, found
 
         def trial(i: Array, best: Array) -> Array:
             uniform = phase + taken(draws, i)
             uniform -= jnp.floor(uniform)
             far = (low + high) / 2 + (high - low) * 1.1 * (uniform - 0.5)  # so limits are tried too
-            near = best + (high - low) * 0.5 * (2 * uniform - 1) ** 5
+            near = best + self.reach * 0.5 * (2 * uniform - 1) ** 5
             local = jnp.where(i == self.actions, downhill, near) if self.order else near
             return clipped(jnp.where(i < self.actions, far, local), low, high)
 
@@ -157,21 +164,20 @@ class Backups:
 
         if self.order:
             downhill = self._downhill(Q_u, u, draws[-1, 0])
-        best = cheapest(lambda u: stage.weights @ moves(u)[1], u, trial, tries)
-        return best, moves(best)[0]
+        return cheapest(moves, u, trial, tries)
 
     def _downhill(self, Q_u: Any, u: Array, draw: Array) -> Array:
         """A gradient step of random length (eq. 31), or Newton's (eq. 32), in the inputs not held back."""
         low, high = self.limits
         # Differences of Q_u are quicker to trace than its derivative, and a step is only a proposal.
-        nudges = np.where(high > low, 1e-6 * (high - low), 1e-6)
+        nudges = 1e-6 * np.where(high > low, self.reach, 1)
         trials = u + np.vstack([0 * nudges, np.diag(nudges)])[: 1 + len(u) * (self.order - 1)]
         slope, *nudged = jax.vmap(Q_u)(trials)
         free = ~((u <= low) & (slope > 0) | (u >= high) & (slope < 0))
         own = jnp.where(free, slope, 0.0)
         if self.order == 1:
-            scaled = own * (high - low)
-            return u - (high - low) * 1e-3**draw * scaled / jnp.sqrt(scaled @ scaled)
+            scaled = own * self.reach
+            return u - self.reach * 1e-3**draw * scaled / jnp.sqrt(scaled @ scaled)
         Q_uu = (jnp.stack(nudged) - slope) / nudges[:, None]
         if len(u) == 1:
             return u - own / Q_uu[0]

@@ -9,12 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpy.typing import ArrayLike
 
 from robustune.bellman.backups import Backups
 from robustune.bellman.iteration import METHODS, Iteration, Round
-from robustune.bellman.stage import Stage, at, held
+from robustune.bellman.probes import reach, require_fit
+from robustune.bellman.stage import Stage
 from robustune.bellman.values import Values
 from robustune.compiler import require_memory
 from robustune.describing import inputs
@@ -23,9 +23,7 @@ from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.policies import Grid
 from robustune.policies.grids import Axis
-from robustune.policies.policy import shown
 from robustune.problem import arguments
-from robustune.problem.loop import ClosedLoop
 from robustune.problem.open_loop import Idle
 from robustune.problem.problem import CostLike
 from robustune.problem.wiring import Wiring, require_sampled
@@ -150,10 +148,11 @@ def dynamic_programming(
         levels = 1 + max(int(math.log2(math.prod(sizes) / _FEWEST_COARSE_POINTS) / len(sizes)), 0)
     levels = min(inputs.count(levels, "levels", 1), max(sizes).bit_length())
     hold = inputs.count(hold, "hold", 1)
-    backups = Backups(stage, axes, bounds, _leaving(outside), int(order), actions)
     tolerance = inputs.number(tolerance, "tolerance", positive=True)
     max_sweeps, seed = inputs.count(max_sweeps, "max_sweeps", 1), inputs.count(seed, "seed", 0)
-    _require_fit(backups)
+    leaving = _leaving(outside)
+    require_fit(stage, axes, bounds)
+    backups = Backups(stage, axes, bounds, reach(stage, axes, bounds), leaving, int(order), actions)
 
     repeating = [axis.output for axis in axes if axis.periodic]
     posed = {"plants": given, "cost": cost, "weights": stage.weights, "discount": discount}
@@ -210,45 +209,3 @@ def _leaving(outside: Any) -> float | None:
             f"outside is {outside!r}, but it must be 'nearest' or the cost of leaving."
         )
     return inputs.array(outside, "outside").item()
-
-
-def _require_fit(backups: Backups) -> None:
-    """The policy must see the state, and both ends of a periodic axis must behave alike."""
-    stage, axes, limits = backups.stage, backups.axes, backups.limits
-    rng, count = np.random.default_rng(0), 32
-    low, high = np.array([axis.points[[0, -1]] for axis in axes]).T
-    repeating = [axis.output for axis in axes if axis.periodic]
-    x = np.tile(rng.uniform(low, high, (count, len(axes))), (1 + 2 * len(repeating), 1, 1))
-    for j, i in enumerate(repeating):
-        x[2 * j + 1, :, i], x[2 * j + 2, :, i] = low[i], high[i]
-    u = np.tile(rng.uniform(*limits, (count, stage.nu)), (len(x), 1))
-
-    def probe(data: Any, x: Array, u: Array) -> Any:
-        def one(loop: ClosedLoop, _: Array) -> Any:
-            return loop.y(jnp.int64(0), at(loop, x).start()), *held(loop, x, u, 1, 1.0)
-
-        return stage.each(data, one)
-
-    found = stage.bind(probe, (), (x.reshape(-1, len(axes)), u), alike=True)(steps=1)
-    y, following, costs = (part.reshape(len(x), count, *part.shape[1:]) for part in found)
-    for plant, name in enumerate(stage.wiring.names):
-        seen = y[0, :, plant]
-        if seen.shape != x[0].shape or (abs(seen - x[0]) > 1e-9 * (high - low)).any():
-            raise ValueError(
-                f"At x={shown(x[0, 0])}, {name} has the output {shown(seen[0])}. A grid policy must "
-                "see the state itself: leave out `observe`, or C."
-            )
-        for j, i in enumerate(repeating):
-            ends = slice(2 * j + 1, 2 * j + 3)
-            apart = np.diff(following[ends, :, plant], axis=0)[0] / (high - low)
-            apart[:, repeating] -= apart[:, repeating].round()
-            dearer = (
-                abs(np.diff(costs[ends, :, plant], axis=0)) > 1e-3 * abs(costs[:, :, plant]).mean()
-            )
-            if dearer.any() or (abs(apart) > 1e-3).any():
-                raise ValueError(
-                    f"State {i} is periodic, so {low[i]:g} and {high[i]:g} are one point, but "
-                    f"{'the cost' if dearer.any() else f'the motion of {name}'} differs between "
-                    "them. The axis must span one whole period, with both ends; for a quadratic "
-                    "cost, with the goal in the middle."
-                )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -225,18 +226,25 @@ class Ahead(NamedTuple):
 
 
 def cheapest(
-    Q: Callable[[Array], Array], u: Array, trial: Callable[[Array, Array], Array], tries: Any
-) -> Array:
-    """The best of u and `trial(i, best so far)` for each try. A tie keeps u, and NaN never wins."""
+    Q: Callable[[Array], tuple[Array, Any]],
+    u: Array,
+    trial: Callable[[Array, Array], Array],
+    tries: Any,
+) -> tuple[Array, Any]:
+    """The best of u and `trial(i, best so far)` for each try, with what else Q gave for it.
 
-    def compare(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        tried = jnp.where(i < 0, u, trial(i, best[0]))
-        value = Q(tried)
-        return jnp.where(value < best[1], tried, best[0]), jnp.where(
-            value < best[1], value, best[1]
-        )
+    A tie keeps u, and NaN never wins.
+    """
+    Q = jax.jit(Q)  # so that it is traced once
 
-    return lax.fori_loop(jnp.int64(-1), tries, compare, (u, jnp.full((), jnp.inf)))[0]
+    def compare(i: Array, best: Any) -> Any:
+        value, rest = Q(tried := jnp.where(i < 0, u, trial(i, best[0])))
+        new = tried, jnp.where(value == value, value, jnp.inf), rest
+        return jax.tree.map(partial(jnp.where, (i < 0) | (value < best[1])), new, best)
+
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(Q, u))
+    best, _, rest = lax.fori_loop(jnp.int64(-1), tries, compare, (u, *blank))
+    return best, rest
 
 
 def _cost_reads_time(batch: Batch) -> bool:

@@ -72,7 +72,13 @@ class Explorer(Sampler):
 
     def horizon(self, record: Record) -> int:
         """Halved while the loop runs away. The end of such a run would drown what can be learnt."""
-        both = np.stack([abs(record.x[:-1]).max(axis=-1), abs(record.costs[:-1])], axis=1)
+        both = np.stack(
+            [
+                np.abs(np.moveaxis(record.x[:-1], -1, 0), order="C").max(axis=0),
+                abs(record.costs[:-1]),
+            ],
+            axis=1,
+        )
         both[np.isnan(both)] = math.inf
         sizes, steps = np.median(both, axis=3).max(axis=2), self.steps
         while steps >= 8 and not self.cases.varies:
@@ -102,14 +108,14 @@ class Explorer(Sampler):
             )
 
         def grouped(x: np.ndarray) -> np.ndarray:
-            return x[: steps + 1, :, noisy].reshape(steps + 1, -1, tries, *x.shape[3:])
+            return x[: steps + 1].reshape(steps + 1, -1, 1 + tries, *x.shape[3:])[:, :, 1:]
 
         weights = sound * self.weights * noisy / (tries * self.draws)
         weights[early + (early == self.steps) :] = 0
         shares, found = (weights * record.going)[:-1], np.zeros(epsilon.shape[:3])
         signals = np.concatenate([record.x, record.y, record.r], axis=-1)
         own = advantages(grouped(record.costs), grouped(signals), self.discount)
-        found[:steps, :, noisy] = own.reshape(steps, len(self.weights), -1)
+        found.reshape(self.steps, -1, 1 + tries)[:steps, :, 1:] = own
         direct = self.direct_gradient(theta, record, weights * self.fades[:, None, None])
         seen = record.measured[:-1], record.r[:-1], epsilon
         runs = Experience(*seen, shares * found, shares / shares.sum())
@@ -124,12 +130,13 @@ def is_random(problem: Problem) -> bool:
 
 def _mended(record: Record, steps: int) -> tuple[Record, np.ndarray]:
     """Finite throughout, with which steps count. A run that fails pays the worst cost seen from then on."""
-    sizes = np.max(
-        [abs(x).max(axis=-1, initial=0) for x in (record.costs[..., None], *record[2:])], 0
-    )
-    sound = np.logical_and.accumulate(sizes < _OVERFLOWING)
+    sound, table = np.ones(record.costs.shape, bool), record.table
+    if failed := not max(table.max(), -table.min()) < _OVERFLOWING:
+        sound = np.logical_and.accumulate((abs(table) < _OVERFLOWING).all(axis=-1))
     sound[steps + (steps == len(sound) - 1) :] = False
+    if not failed and sound.all():
+        return record, sound
     costs = np.where(sound, record.costs, record.costs[sound].max(initial=0))
     costs[steps] *= steps == len(sound) - 1
-    signals = (np.where(sound[..., None], x, 0) for x in record[2:])
-    return Record(costs, record.going, *signals), sound
+    signals = (np.where(sound[..., None], x, 0) for x in record.signals)
+    return Record(table, costs, record.going, *signals), sound

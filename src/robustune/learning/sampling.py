@@ -34,6 +34,7 @@ _FADED = 1e-6  # the discount at which an endless run is cut off
 class Record(NamedTuple):
     """Each array leads with (steps + 1, plants, runs). The last cost is the terminal one."""
 
+    table: np.ndarray  # the costs and the signals side by side, as they were run
     costs: np.ndarray  # not discounted
     going: np.ndarray  # False once an environment has ended the run
     measured: np.ndarray
@@ -42,6 +43,10 @@ class Record(NamedTuple):
     u: np.ndarray
     x: np.ndarray  # padded with zeros to the longest nominal state
     w: np.ndarray  # and likewise
+
+    @property
+    def signals(self) -> tuple[np.ndarray, ...]:
+        return self[3:]
 
 
 class _Lanes(NamedTuple):
@@ -93,9 +98,8 @@ class Sampler(contextlib.ExitStack):
     def run(self, theta: np.ndarray, pushes: np.ndarray, seeds: np.ndarray) -> Record:
         """`pushes` are added to the inputs. Runs with one seed meet the same starts and noise."""
         shape = self.steps + 1, *self.weights.shape
-        record = Record(
-            np.zeros(shape), np.ones(shape, bool), *(np.zeros((*shape, n)) for n in self.sizes)
-        )
+        edges = np.cumsum([1, *self.sizes])
+        table, going = np.zeros((*shape, edges[-1])), np.ones(shape, bool)
         for batch, call, lanes in self._calls:
             places, dt = batch.places, self.wiring.ports.dt
             boxes = [
@@ -106,22 +110,23 @@ class Sampler(contextlib.ExitStack):
             lanes.seed[..., 0], lanes.x0[:] = seeds, self.cases.x0 if self.cases.x0.size else 0
             for i, _, box in boxes:
                 lanes.x0[i] = box.begin(lanes.x0[i], self.given, seeds)
-            rows, own = [], pushes[:, places]
+            own, cut = pushes[:, places], edges[4] + batch.example.model.core.nominal_size
+
+            def keep(k: int, row: np.ndarray, places: Any = places, cut: int = cut) -> None:
+                table[k, places, :, :cut] = row[..., :cut]
+                if loads := row.shape[-1] - cut:
+                    table[k, places, :, edges[5] : edges[5] + loads] = row[..., cut:]
+
             for k in range(self.steps):
                 lanes.push[:] = own[k]
                 x, u = call(theta, k, steps=1)[3:] if boxes else (None, None)
                 for i, place, box in boxes:
                     answers = box.step(k * dt, x[i], u[i])  # type: ignore[index]
-                    lanes.answer[i], lanes.reward[i, :, 0], record.going[k + 1, place] = answers
+                    lanes.answer[i], lanes.reward[i, :, 0], going[k + 1, place] = answers
                 lanes.z[:], row, last, *_ = call(theta, k, steps=1)
-                rows.append(row)
-            core = batch.example.model.core
-            edges = np.cumsum([1, *self.sizes[:4], core.nominal_size])
-            costs, *signals = np.split(np.array([*rows, last]), edges, axis=-1)
-            record.costs[:, places] = costs[..., 0]
-            for whole, part in zip(record[2:], signals, strict=True):
-                whole[:, places, :, : part.shape[-1]] = part
-        return record
+                keep(k, row)
+            keep(self.steps, last)
+        return Record(table, table[..., 0], going, *np.split(table, edges[:-1], axis=-1)[1:])
 
     def totals(self, record: Record) -> np.ndarray:
         """Each run's weighted cost, which is infinite if it diverged."""
@@ -134,7 +139,7 @@ class Sampler(contextlib.ExitStack):
         total = np.zeros(len(theta))
         for batch in self.wiring.batches:
             if np.size(self.wiring.law.memory) or _is_rewarded(batch.example) or batch.sees_params:
-                each = [np.moveaxis(x[:, batch.places], 0, 2) for x in (counts, *record[2:])]
+                each = [np.moveaxis(x[:, batch.places], 0, 2) for x in (counts, *record.signals)]
                 total += batch.bind(_direct, (theta,), self.cases, each, True)(steps=self.steps)
         return total
 

@@ -7,6 +7,7 @@ exp(ε·d - ½ d·d) times as likely, and the two distributions differ by a KL d
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -43,15 +44,7 @@ class Surrogate:
         self._calls: dict[Any, list[Any]] = {}
         _, ny, nu = wiring.ports
         self._held = [
-            (
-                batch,
-                Experience(
-                    *(
-                        np.zeros((len(batch.places), cases.total, steps, *size))
-                        for size in ((ny,), (ny,), (nu,), (), ())
-                    )
-                ),
-            )
+            (batch, np.zeros((len(batch.places), cases.total, steps, 2 * ny + nu + 2)))
             for batch in wiring.batches
         ]
 
@@ -61,8 +54,9 @@ class Surrogate:
         """`direct` is the gradient through costs that read the policy itself."""
         self.theta, self.sigma, self.direct = theta, sigma, direct
         for batch, held in self._held:
-            for own, whole in zip(held, runs, strict=True):
-                own[:] = np.moveaxis(whole[:, batch.places], 0, 2)
+            parts = [*runs[:3], runs.advantages[..., None], runs.shares[..., None]]
+            for i, place in enumerate(batch.places):
+                np.concatenate([x[:, place] for x in parts], -1, out=held[i].swapaxes(0, 1))
         return self
 
     def at(self, theta: np.ndarray, clip: float = math.inf) -> Prediction:
@@ -97,34 +91,47 @@ class Surrogate:
         return [sum(column) for column in zip(*parts, strict=True)]
 
 
-def _inputs(own: Trajectory, theta: Array, run: Experience) -> Array:
-    """A policy with memory is played through what it measured."""
-    loop = own.at(theta)
+def _played(own: Trajectory, thetas: list[Array], rows: Array, visit: Any, first: Any) -> Any:
+    """`visit(so far, this step's Experience, *inputs)` along a run, with an input for each θ.
 
-    def step(memory: Any, seen: Any) -> Any:
-        k, y, r = seen
-        return loop.law.act(loop.params, k, loop.time(k), memory, y, r)[::-1]
+    A policy with memory is played through what it measured.
+    """
+    loops, (_, ny, _) = [own.at(theta) for theta in thetas], own.batch.wiring.ports
 
-    seen = jnp.arange(len(run.r)), run.measured, run.r
-    return lax.scan(step, loop.law.first(loop.params), seen)[1]
+    def step(carry: Any, row: Array) -> Any:
+        k, memories, total = carry
+        seen = Experience(*jnp.split(row[:-2], [ny, 2 * ny]), *row[-2:])
+        acts = [
+            loop.law.act(loop.params, k, loop.time(k), memory, seen.measured, seen.r)
+            for loop, memory in zip(loops, memories, strict=True)
+        ]
+        return (k + 1, [a[1] for a in acts], visit(total, seen, *(a[0] for a in acts))), None
+
+    memories = [loop.law.first(loop.params) for loop in loops]
+    return lax.scan(step, (jnp.int64(0), memories, first), rows)[0][2]
+
+
+def _judged(own: Trajectory, ran: Array, sigma: Array, theta: Array, clip: Any, rows: Array) -> Any:
+    """The cost and the divergence."""
+
+    def visit(total: Any, seen: Experience, before: Array, u: Array) -> Any:
+        d = (u - before) / sigma
+        rise = jnp.exp(d @ (seen.epsilon - d / 2)) - 1
+        rise = jnp.where((seen.advantages > 0) & (rise < -clip), -clip, rise)
+        rise = jnp.where((seen.advantages <= 0) & (rise > clip), clip, rise)
+        return total[0] + rise * seen.advantages, total[1] + seen.shares * (d @ d) / 2
+
+    return _played(own, [ran, theta], rows, visit, (0.0, 0.0))
 
 
 def _predicted(
-    own: Trajectory, ran: Array, sigma: Array, theta: Array, clip: Array, run: Experience
+    own: Trajectory, ran: Array, sigma: Array, theta: Array, clip: Array, rows: Array
 ) -> Any:
-    before = _inputs(own, ran, run)
-
-    def both(theta: Array) -> tuple[Array, Array]:
-        d = (_inputs(own, theta, run) - before) / sigma
-        rise = jnp.exp((d * (run.epsilon - d / 2)).sum(axis=-1)) - 1
-        gains = jnp.where(run.advantages > 0, rise < -clip, rise > clip)
-        rise = jnp.where(gains, jnp.where(rise > 0, clip, -clip), rise)
-        return rise @ run.advantages, run.shares @ (d * d).sum(axis=-1) / 2
-
-    (cost, divergence), gradient = jax.value_and_grad(both, has_aux=True)(theta)
+    both = jax.value_and_grad(partial(_judged, own, ran, sigma), has_aux=True)
+    (cost, divergence), gradient = both(theta, clip, rows)
     return cost, gradient, divergence
 
 
-def _curved(own: Trajectory, ran: Array, sigma: Array, direction: Array, run: Experience) -> Any:
-    _, moved = jax.linearize(lambda theta: _inputs(own, theta, run) / sigma, ran)
-    return jax.linear_transpose(moved, ran)(run.shares[:, None] * moved(direction))
+def _curved(own: Trajectory, ran: Array, sigma: Array, direction: Array, rows: Array) -> Any:
+    slope = jax.grad(lambda theta: _judged(own, ran, sigma, theta, math.inf, rows)[1])
+    return jax.jvp(slope, [ran], [direction])[1:]
