@@ -36,8 +36,8 @@ def retraced(request, monkeypatch):
         return
     bind = compiler.Program.bind
 
-    def checked(program, *args):
-        call = bind(program, *args)
+    def checked(program, *args, **options):
+        call = bind(program, *args, **options)
         if program._identity is not None and call.kernel not in vars(program).setdefault(
             "seen", []
         ):

@@ -13,6 +13,7 @@ from robustune import (
     requirements,
     robustness,
     simplify,
+    tuning,
 )
 from robustune.analysis import margins, simulate, stability, validate
 from robustune.bellman import dynamic_programming
@@ -22,7 +23,6 @@ from robustune.output.page import write_report
 from robustune.planning import MPC, ddp
 from robustune.plants import Plant, families
 from robustune.problem import Noise, Problem, Scenario
-from robustune.problem.cluster import distribute
 from robustune.requirements import constraints
 from robustune.robustness import basin
 from robustune.tuning import tune
@@ -39,7 +39,6 @@ __all__ = [
     "constraints",
     "costs",
     "ddp",
-    "distribute",
     "dynamic_programming",
     "export_c",
     "families",
@@ -58,6 +57,7 @@ __all__ = [
     "simulate",
     "stability",
     "tune",
+    "tuning",
     "validate",
     "write_report",
 ]

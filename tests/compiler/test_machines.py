@@ -6,6 +6,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from agreement import assert_agrees, normal
@@ -29,10 +30,16 @@ def pretend(monkeypatch, cpu, features):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
-@pytest.mark.parametrize("count", [1, 2, 3, 19, 70])
-def test_plain_x86_64_agrees(monkeypatch, count):
-    pretend(monkeypatch, "x86-64", "")
-    assert_agrees(workload, normal(count, 24), normal(24, 24) / 9, axes=(0, None))
+@pytest.mark.parametrize("count", [1, 3, 70])
+def test_code_for_older_processors_agrees_with_this_one_and_with_xla(monkeypatch, count):
+    args, older = (normal(count, 24), normal(24, 24) / 9), [("x86-64", "")]
+    older += [("haswell", "+avx,+avx2,+fma")] * ("+avx2" in machine.host().features)
+    assert_agrees(workload, *args, axes=(0, None))
+    expected = compiler.compile(workload, (0, None))(*args)
+    for cpu, features in older:
+        pretend(monkeypatch, cpu, features)
+        found = compiler.compile(workload, (0, None))(*args)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13 * abs(expected).max())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
@@ -106,18 +113,25 @@ def test_code_reaches_its_constants_when_free_pages_lie_gigabytes_apart():
     assert subprocess.run([sys.executable, "-c", FRAGMENTED]).returncode == 0
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="emits x86 code")
+TARGETS = {  # and their numbers in an ELF header
+    62: machine.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"),
+    183: machine.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+}
+
+
+@pytest.mark.parametrize("number", TARGETS, ids=lambda number: TARGETS[number].architecture)
 @pytest.mark.parametrize("count", [1, 3, 70])
-def test_code_for_avx_512_is_emitted(monkeypatch, count):
-    compiler.compile(jnp.exp, (None,))(0.0)  # LLVM's targets are set up on first use
-    target, emitted = machine.Target(machine.host().triple, "skylake-avx512", "+avx512f"), []
+def test_code_for_other_processors_is_emitted(monkeypatch, count, number):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    emitted = []
 
     def emit_only(*args):
         emitted.append(machine.object_code(*args))
         return machine.Function(None, None)
 
-    monkeypatch.setattr(machine, "host", lambda: target)
+    monkeypatch.setattr(machine, "host", lambda: TARGETS[number])
     monkeypatch.setattr(machine, "load", emit_only)
     for size in (3, 24):
         compiler.compile(workload, (0, None)).bind(normal(count, size), normal(size, size))
-    assert [code[:4] for code in emitted] == [b"\x7fELF"] * 2
+    assert [(code[:4], code[18]) for code in emitted] == [(b"\x7fELF", number)] * 2

@@ -11,14 +11,16 @@ import jax
 from robustune.compiler import machine
 from robustune.compiler.c_source import c_source
 from robustune.compiler.c_text import Precision
+from robustune.compiler.cluster import Cluster, SharedCall
 from robustune.compiler.graph import Unsupported
 from robustune.compiler.native import NativeKernel
-from robustune.compiler.program import Arguments, Axes, Call, Loops, require_memory
+from robustune.compiler.program import Arguments, Axes, Call, Kernel, Loops, require_memory
 from robustune.compiler.xla import XlaKernel
 
 __all__ = [
     "Backend",
     "Call",
+    "Cluster",
     "Loops",
     "Precision",
     "Program",
@@ -29,7 +31,6 @@ __all__ = [
 ]
 
 Backend = Literal["native", "xla"]
-Kernel = NativeKernel | XlaKernel
 
 
 class Program:
@@ -48,7 +49,7 @@ class Program:
         # An XLA kernel holds on to its function, and so to whatever that can see.
         self._identity = identity if backend == "native" else None
 
-    def bind(self, *args: Any) -> Call:
+    def bind(self, *args: Any, cluster: Cluster | None = None) -> Call:
         """Compile for these arguments if need be, and tie them in for calls that cost little."""
         arguments = Arguments(args, self.batch_axes)
         key = arguments.tree, tuple(leaf.item for leaf in arguments.leaves)
@@ -60,7 +61,8 @@ class Program:
         if not (kernel := next((k for k in kernels if k.suits(arguments.count)), None)):
             make = NativeKernel if self.backend == "native" else XlaKernel
             kernels.append(kernel := make(self.fn, arguments, self.summed))
-        return kernel.bind(arguments)
+        shared = cluster and arguments.count > 1 and SharedCall(cluster, kernel, arguments)
+        return shared or kernel.bind(arguments)
 
     def __call__(self, *args: Any, steps: int = 1000) -> Any:
         return self.bind(*args)(steps=steps)

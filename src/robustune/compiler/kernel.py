@@ -55,7 +55,7 @@ call void @llvm.aarch64.set.fpcr(i64 %flushing)""",
 _RUN = """
 define i64 @run(ptr %control, ptr %scratch, ptr %tape, i64 %room) nounwind {{
 entry:
-{flush}
+; flush
 %count.at = getelementptr i64, ptr %control, i64 {count}
 %count = load i64, ptr %count.at
 %chunk.at = getelementptr i64, ptr %control, i64 {chunk}
@@ -81,7 +81,7 @@ advance:
 br i1 %more, label %work, label %claim
 leave:
 %outcome = phi i64 [0, %claim], [%status, %work]
-{restore}
+; restore
 ret i64 %outcome
 }}
 
@@ -99,7 +99,7 @@ ret i64 0
 
 
 def assemble(
-    schedule: Schedule, inputs: int, tables: int, outputs: Sequence[Output], lanes: int, cpu: str
+    schedule: Schedule, inputs: int, tables: int, outputs: Sequence[Output], lanes: int
 ) -> tuple[str, int]:
     """The module's text, and the bytes of scratch memory that a thread needs."""
     code = Assembly(lanes)
@@ -135,10 +135,15 @@ def assemble(
         else:
             _write_rows(code, source, target, items, real)
 
-    flush, restore = _FLUSH.get(cpu, ("", ""))
     words = {word.name.lower(): word.value for word in Control}
-    run = _RUN.format(body=code.text(), lanes=lanes, flush=flush, restore=restore, **words)
+    run = _RUN.format(body=code.text(), lanes=lanes, **words)
     return "\n".join([*code.declarations.values(), run]), emitter.scratch_bytes
+
+
+def flushing(assembly: str, architecture: str) -> str:
+    """With the only instructions that depend on the processor."""
+    flush, restore = _FLUSH.get(architecture, ("", ""))
+    return assembly.replace("; flush", flush).replace("; restore", restore)
 
 
 def _write_rows(code: Assembly, source: Buffer, target: Buffer, items: Value, real: Value) -> None:

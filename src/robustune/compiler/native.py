@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,9 +14,9 @@ from jax import lax
 
 from robustune.compiler import machine, reversal, rules, threads  # noqa: F401
 from robustune.compiler.graph import FLOAT, INT, Graph, Kind
-from robustune.compiler.kernel import Control, Output, assemble
+from robustune.compiler.kernel import Control, Output, assemble, flushing
 from robustune.compiler.lowering import Lowering
-from robustune.compiler.program import Arguments, Call, Leaf, summed_leaves
+from robustune.compiler.program import Arguments, Call, Kernel, Leaf, summed_leaves
 from robustune.compiler.schedule import Schedule
 from robustune.compiler.tensors import SMALL, TINY, Stored, Tensor, View, tidy
 
@@ -31,7 +32,7 @@ class NativeLoops:
         return lax.map(fn, rows)  # written out when small, so that zeros in the rows fold away
 
 
-class NativeKernel:
+class NativeKernel(Kernel):
     """Machine code for one function and one shape of item."""
 
     def __init__(self, fn: Callable[..., Any], arguments: Arguments, summed: Any) -> None:
@@ -53,19 +54,28 @@ class NativeKernel:
         self._cycles = _cycles(graph, schedule, target)
         self.lanes = self._lanes(arguments.count)
         self.assembly, self.scratch_bytes = assemble(
-            schedule, len(inputs), len(self.tables), outputs, self.lanes, target.architecture
+            schedule, len(inputs), len(self.tables), outputs, self.lanes
         )
-        self.function = threads.watched(
-            machine.load, self.assembly, target, _effort(schedule, self.lanes)
-        )
+        self.effort = _effort(schedule, self.lanes)
+
+    @functools.cached_property
+    def function(self) -> machine.Function:
+        target = machine.host()
+        assembly = flushing(self.assembly, target.architecture)
+        return threads.watched(machine.load, assembly, target, self.effort)
+
+    def portable(self, form: None) -> Self:
+        """Each worker makes machine code for its own processor."""
+        unloaded = super().portable(form)
+        vars(unloaded).pop("function", None)
+        return unloaded
 
     def _lanes(self, count: int) -> int:
         quickest = min(self._cycles, key=lambda lanes: self._cycles[lanes] * -(-count // lanes))
         return min(quickest, 1 << (count - 1).bit_length())
 
     def suits(self, count: int) -> bool:
-        """Whether it is the one that this batch would get. Other lanes would round sums differently."""
-        return self._lanes(count) == self.lanes
+        return self._lanes(count) == self.lanes  # other lanes would round its sums differently
 
     def bind(self, arguments: Arguments) -> Call:
         return NativeCall(self, arguments)

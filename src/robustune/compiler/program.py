@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -58,6 +59,30 @@ class Call(ABC):
         """
 
 
+class Kernel(ABC):
+    """One function, for one shape of item. `summed` has an entry for each leaf of its results' `tree`."""
+
+    summed: list[bool]
+    tree: Any
+
+    @abstractmethod
+    def bind(self, arguments: Arguments) -> Call: ...
+
+    def suits(self, count: int) -> bool:
+        """Whether it is the kernel that a batch of this size would get."""
+        return True
+
+    def form(self, count: int, steps: int) -> Hashable:
+        """What its code depends on, of a call."""
+        return None
+
+    def portable(self, form: Any) -> Self:
+        """A copy for such calls that pickles, and gives its results as a flat list."""
+        flat = copy.copy(self)
+        flat.tree = jax.tree.structure(self.summed)
+        return flat
+
+
 class Arguments:
     """The arguments of a call as flat arrays, and the batch that they span."""
 
@@ -79,6 +104,11 @@ class Arguments:
                     raise ValueError(f"batch axis {axis} has lengths {lengths[axis]} and {length}")
         self.batch = tuple(lengths.get(axis, 1) for axis in range(max(lengths, default=-1) + 1))
         self.count = math.prod(self.batch)
+
+    def part(self, span: Sequence[slice]) -> Arguments:
+        """For some of the batch, with a slice for each axis."""
+        arrays = [leaf.array[tuple(span[axis] for axis in leaf.axes)] for leaf in self.leaves]
+        return Arguments(arrays, [leaf.axes for leaf in self.leaves])
 
 
 def summed_leaves(results: Any, summed: Any) -> list[bool]:

@@ -59,7 +59,8 @@ def _near_side(room: Edges, sources: Sequence[Hashable]) -> set[Hashable]:
             if _END not in before:
                 near.update(before)
                 break
-            path, here = [], _END
+            path: list[tuple[Hashable, Hashable]] = []
+            here = _END
             while here is not source:
                 path.append((before[here], here))
                 here = before[here]

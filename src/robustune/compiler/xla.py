@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from robustune.compiler.program import Arguments, Call, require_memory, summed_leaves
+from robustune.compiler.program import Arguments, Call, Kernel, require_memory, summed_leaves
 from robustune.compiler.threads import watched
 
 _LARGEST_CHUNK = 256
@@ -53,24 +53,43 @@ class XlaLoops:
         return jax.vmap(fn)(rows)
 
 
-class XlaKernel:
+class XlaKernel(Kernel):
     def __init__(self, fn: Callable[..., Any], arguments: Arguments, summed: Any) -> None:
         self.fn, self.structure = fn, arguments.tree
         self.axes = [0 if leaf.axes else None for leaf in arguments.leaves]
-        probe = XlaLoops(capacity=1)
-        results = jax.eval_shape(
-            functools.partial(self._one, probe), [leaf.item for leaf in arguments.leaves]
-        )
+        self.items, probe = [leaf.item for leaf in arguments.leaves], XlaLoops(capacity=1)
+        results = jax.eval_shape(functools.partial(self._one, probe), self.items)
         self.summed, self.tree = summed_leaves(results, summed), jax.tree.structure(results)
         self.step_bytes = probe.step_bytes
         self.item_bytes = sum(8 * result.size for result in jax.tree.leaves(results))
-        self._compiled = jax.jit(self._chunk, static_argnums=0)
-
-    def suits(self, count: int) -> bool:
-        return True
+        self._compiled: Any = jax.jit(self._chunk, static_argnums=0)
 
     def bind(self, arguments: Arguments) -> Call:
         return XlaCall(self, arguments)
+
+    def form(self, count: int, steps: int) -> tuple[int, int]:
+        """The capacity, and the items in a chunk. Capacities are far apart, as each is compiled anew."""
+        capacity = 8 ** -(-max(steps - 1, 511).bit_length() // 3) if self.step_bytes else 1
+        item_bytes = capacity * self.step_bytes + self.item_bytes
+        require_memory(item_bytes, "One trajectory", "Shorten the duration, or sample more slowly.")
+        return capacity, max(min(count, _LARGEST_CHUNK, _CHUNK_BYTES // max(item_bytes, 1)), 1)
+
+    def portable(self, form: tuple[int, int]) -> Self:
+        capacity, size = form
+        arrays = [
+            jax.ShapeDtypeStruct((size,) * (axis == 0) + item.shape, item.dtype)
+            for item, axis in zip(self.items, self.axes, strict=True)
+        ]
+        try:
+            exported = jax.export.export(self._compiled)(capacity, arrays, np.ones(size, bool))
+        except NotImplementedError as error:
+            raise ValueError(
+                "A loop that calls back into Python, as a black box does, cannot run on a cluster. "
+                "Leave `client` out."
+            ) from error
+        other = super().portable(form)
+        vars(other).update(fn=None, structure=None, _compiled=_Exported(exported.serialize()))
+        return other
 
     def run(self, capacity: int, arrays: list[Any], real: np.ndarray) -> list[np.ndarray]:
         with jax.enable_x64(True):  # the caller may have set it for its own thread alone
@@ -88,6 +107,18 @@ class XlaKernel:
         ]
 
 
+class _Exported:
+    def __init__(self, code: bytearray) -> None:
+        self.code = code
+
+    @functools.cached_property
+    def _call(self) -> Callable[..., Any]:
+        return jax.jit(jax.export.deserialize(self.code).call)
+
+    def __call__(self, capacity: int, *args: Any) -> Any:
+        return self._call(*args)
+
+
 class XlaCall(Call):
     def __init__(self, kernel: XlaKernel, arguments: Arguments) -> None:
         self.kernel, self.arguments = kernel, arguments
@@ -95,11 +126,7 @@ class XlaCall(Call):
     def __call__(self, *leading: Any, steps: int = 1000) -> Any:
         kernel, leaves = self.kernel, self.arguments.leaves
         batch, count = self.arguments.batch, self.arguments.count
-        # Capacities are few and far apart, because each is compiled anew.
-        capacity = 8 ** -(-max(steps - 1, 511).bit_length() // 3) if kernel.step_bytes else 1
-        item_bytes = capacity * kernel.step_bytes + kernel.item_bytes
-        require_memory(item_bytes, "One trajectory", "Shorten the duration, or sample more slowly.")
-        size = max(min(count, _LARGEST_CHUNK, _CHUNK_BYTES // max(item_bytes, 1)), 1)
+        capacity, size = kernel.form(count, steps)
         arrays = [leaf.array for leaf in leaves]
         arrays[: len(leading)] = [np.asarray(x, arrays[i].dtype) for i, x in enumerate(leading)]
         gathered: list[Any] = [0.0 if summed else [] for summed in kernel.summed]

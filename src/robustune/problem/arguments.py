@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from robustune.compiler import Cluster
 from robustune.costs.cost import as_cost
-from robustune.describing import inputs
+from robustune.describing import extras, inputs
 from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.problem.noise import Noise
@@ -49,6 +50,18 @@ def discount(given: Any) -> float:
     if (factor := inputs.number(given, "discount", positive=True)) > 1:
         raise ValueError(f"discount is {factor:g}, but it must be at most 1, which means none.")
     return factor
+
+
+def cluster(client: Any) -> Cluster | None:
+    if isinstance(client, Cluster | None):
+        return client
+    if not isinstance(client, extras.require("distributed", "cluster").Client):
+        raise TypeError(
+            f"client is a {type(client).__name__}, but it must be a distributed.Client."
+        )
+    if not (found := Cluster(client)).workers:
+        raise ValueError("The cluster has no workers yet. Call client.wait_for_workers(n) first.")
+    return found
 
 
 def runs(starts: Any, scenarios: Any, noise: Any, has_cost: bool) -> dict[str, Scenario]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -118,7 +118,7 @@ class Batch:
             self._structure, [mark[0].resolved(mark[1], x) if mark else x for mark, x in pairs]
         )
 
-    def identity(self, program: Callable[..., Any]) -> Hashable:
+    def identity(self, program: Callable[..., Any]) -> tuple[Any, ...] | None:
         """All that a program's trace may depend on, so that problems which are alike share its code.
 
         None for a program that has state of its own, as a closure or a bound method does.
@@ -214,7 +214,7 @@ class Batch:
                 identity=self.identity(program),
             )
         try:
-            return self._programs[key].bind(*args)
+            return self._programs[key].bind(*args, cluster=self.wiring.cluster)
         except compiler.Unsupported as lacking:
             plant = self.wiring.names[self.places[0]]
             reason = f"{plant}'s loop uses {lacking}, which the native executor lacks"

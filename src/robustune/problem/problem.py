@@ -63,6 +63,7 @@ class Problem:
         noise: The cost is then the expected one, and needs no starts. For ever, with process or
             measurement noise, it is the average of a step.
         backend: "native", "xla", or "auto" for native where it can.
+        client: A `distributed.Client`, whose workers then share the plants and scenarios.
         until: In continuous time, what ends a run early: a guard `until(s)` that falls through zero,
             or "best" for the time at which the run's total is least.
         accuracy: Of a continuous cost and its derivatives, relative. It is 1e-6 by default.
@@ -88,6 +89,7 @@ class Problem:
         discount: float = 1,
         noise: Noise | None = None,
         backend: str = "auto",
+        client: Any = None,
         until: Callable[[Any], Any] | str | None = None,
         accuracy: float | None = None,
         stiff: bool | None = None,
@@ -107,6 +109,7 @@ class Problem:
         weights = arguments.weights(weights, len(named), len(runs) or len(rows))
         size = None if rows is None else rows.shape[1]
         wiring = Wiring(named, policy, size, backend, costs, terminals, discount < 1, noise, True)
+        wiring.cluster = arguments.cluster(client)
         self.duration = (
             None if duration is None else inputs.number(duration, "duration", positive=True)
         )
@@ -166,6 +169,7 @@ class Problem:
             "discount": discount,
             "noise": noise,
             "backend": backend,
+            "client": wiring.cluster,
             **options,
         }
         if self._demands:

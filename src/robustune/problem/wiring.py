@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from robustune.compiler import Backend
+from robustune.compiler import Backend, Cluster
 from robustune.costs.cost import Cost, End, Step, Terms
 from robustune.describing.inputs import require_64_bits
 from robustune.describing.jaxprs import Computation
@@ -57,6 +57,7 @@ class Wiring:
         _check_types(plants, policy, backend)
         self.names, self.discounted, self._noise = list(plants), discounted, noise
         self.spreads = False  # whether the cost's sweeps carry a covariance
+        self.cluster: Cluster | None = None  # that shares the batches
         self._roots: dict[Shocks, Shocks] = {}
         models = _traced(plants, start_size)
         self.ports = _common_ports(plants, models)
@@ -116,9 +117,9 @@ class Wiring:
         return *traits, self.ports, self._control
 
     @functools.cached_property
-    def _control(self) -> Hashable:
+    def _control(self) -> tuple[Any, ...]:
         law, policy, ny = self.law, self.parameters.policy, shaped(self.ports.ny)
-        traits = type(policy), law.time_indexed, law.steps, law.linear, law.bends
+        traits: tuple[Any, ...] = type(policy), law.time_indexed, law.steps, law.linear, law.bends
         if blocks := policy._blocks(self.ports):
             traits += blocks.shape, blocks.names, blocks.at_once, blocks.returns
 

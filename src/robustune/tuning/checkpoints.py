@@ -117,7 +117,7 @@ class Checkpoint:
 
 def _described(problem: Problem) -> dict[str, Any]:
     given = {"starts": None, "scenarios": None, **problem._given, "first parameters": problem.theta}
-    return {name: x for name, x in given.items() if name != "backend"}
+    return {name: x for name, x in given.items() if name not in ("backend", "client")}
 
 
 def _encoded(thing: Any) -> Any:
