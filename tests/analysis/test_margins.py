@@ -103,6 +103,21 @@ def test_responses_and_disk_margin_match_python_control():
     assert rt.margins(rt.Plant.from_system(P), policy).disk == pytest.approx(disk, rel=1e-3)
 
 
+def test_a_gain_margin_at_zero_frequency_far_below_the_closed_loops_poles():
+    plant = rt.Plant.linear(np.diag([1e-3, -1]), np.eye(2), dt=0)
+    assert_allclose(rt.margins(plant, Linear(np.diag([10, 1]))).gain_db, [-80, np.inf])
+
+
+def test_a_closed_loops_step_and_its_result_as_the_policy():
+    plant = rt.Plant.linear([[0, 1], [0, 0]], [0, 1], dt=0)
+    design = rt.lqr(plant, rt.costs.Quadratic([1, 0], 1))  # s² + √2 s + 1
+    found = rt.analysis.step_metrics(plant, design, output=0)
+    assert_allclose([found.final, found.overshoot], [1, 100 * np.exp(-np.pi)])
+    assert rt.margins(plant, design).phase_deg == pytest.approx(65.5302, abs=1e-4)
+    with pytest.raises(ValueError, match="output="):
+        rt.analysis.step_metrics(plant, design)
+
+
 def test_an_inverse_response():
     found = rt.analysis.step_metrics(ratio([-1, 1], [1, 1, 1]))
     assert_allclose([found.overshoot, found.undershoot], [20.87, 28.02], atol=0.005)
@@ -127,7 +142,7 @@ def test_step_times_of_a_lag_and_of_an_integrator():
 def test_inputs_that_share_a_chain_of_integrators(delay):
     A, B, K = np.eye(4, k=1), np.eye(4)[:, [3, 3]], np.array([[0.5, 2, 3, 2]] * 2)
     found = rt.margins(rt.Plant.linear(A, B, dt=0).with_delay(delay), Linear(K))
-    omega = np.linspace(0.01, 20, 400_000)
+    omega = np.linspace(0.01, 20, 100_000)
     one = np.polyval(K[0, ::-1], 1j * omega) / omega**4 * np.exp(-1j * omega * delay)
     L = one / (1 + one)
     crossed = L[:-1][np.diff(abs(L) > 1)]

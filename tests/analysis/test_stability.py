@@ -28,6 +28,31 @@ def test_the_papers_loops(plant, radius, states, backend):
     assert len(report.poles) == states
 
 
+@pytest.mark.parametrize(
+    ("dt", "policy"),
+    [
+        (0.1, Linear([[1, 0.5]], u0=1e9, y0=[0.3, 0])),
+        (0.1, rt.policies.PID(1, 0, 0.1, tf=0.2, b=0.5, c=0).on(1)),
+        (0, rt.policies.StateSpace(-2, [[1, 0.3]], 0.5, [[0.1, 0.2]])),
+    ],
+)
+def test_a_linear_loops_matrices_agree_with_its_compiled_step(dt, policy):
+    A, B, D = [[-1, 2], [0, -3]], [[0, 1], [1, 0]], [[0, 0.2], [0, 0]]
+    plant = rt.Plant.linear(A, B, [[1, 1], [2, 0]], D, dt=0, nw=1).with_input_filter(9, 0.8)
+    plant = plant.with_delay(0.25).sampled(dt) if dt else plant
+    scenario = rt.Scenario(start=[1, -1], reference=[0.5, 2], disturbance=0.7)
+
+    def figures(**options):
+        run = rt.simulate(plant, policy, duration=2, **options)
+        rest, room = rt.stability(plant, policy, **options), rt.margins(plant, policy, **options)
+        signals = run.t, run.x, run.y, run.u, run.r, 0 if run.memory is None else run.memory
+        return *signals, rest.equilibrium, np.poly(rest.poles), room.gain_db, room.disk
+
+    both = (figures(scenario=scenario, backend=backend) for backend in ("auto", "native"))
+    for ours, compiled in zip(*both, strict=True):
+        assert_allclose(ours, compiled, rtol=1e-5, atol=1e-6)
+
+
 def test_the_equilibrium_is_solved_for():
     report = rt.stability(PENDULUM, Linear([30, 4], y0=[1, 0]))
     angle = brentq(lambda a: 10 * np.sin(a) - 30 * (a - 1), 0, 2)

@@ -108,28 +108,30 @@ def test_a_thin_ellipsoid_in_five_states_under_a_round_error():
     )
     plant = rt.Plant(lambda t, x, u, p: x * (1 + (S @ x) @ (S @ x)) / 2, dt=1, nx=5, nu=1)
     found = basin(
-        plant, rt.policies.Linear(np.zeros((1, 5))), error=0.1 * np.linalg.inv(S), pieces=1
+        plant, rt.policies.Linear(np.zeros((1, 5))), error=0.1 * np.linalg.inv(S), max_pieces=1
     )
     radii = np.linalg.norm(found.sample(5000) @ S.T, axis=1)
     assert radii.max() < EDGE
     assert 0.4 < found.volume / (8 * np.pi**2 / 15 * EDGE**5 / abs(np.linalg.det(S))) < 1
 
 
-def settles(x, steps=4500):
-    """The saturated pendulum again, in NumPy."""
+def settles(x, errors=(0,) * 4500, near=0.02):
+    """The saturated pendulum again, in NumPy, with an error added to its rate on each step."""
 
     def rate(x):
         return np.array([x[1], (4.905 * np.sin(x[0]) + u) / 0.3342])
 
     x, settled, left = x.T, np.zeros(len(x), bool), np.arange(len(x))
-    for _ in range(steps):
+    for error in errors:
         u = np.clip(-9.637 * x[0] - 2.49 * x[1], -3, 3)
         a = rate(x)
         b = rate(x + 0.005 * a)
         c = rate(x + 0.005 * b)
-        x = x + 0.01 / 6 * (a + 2 * b + 2 * c + rate(x + 0.01 * c))
-        settled[left] = near = abs(x).max(axis=0) < 0.02
-        x, left = x[:, ~near], left[~near]
+        x = x + 0.01 / 6 * (a + 2 * b + 2 * c + rate(x + 0.01 * c)) + [[0], [error]]
+        settled[left] = done = abs(x).max(axis=0) < near
+        x, left = x[:, ~done], left[~done]
+        if not len(left):
+            break
     return settled
 
 
@@ -154,11 +156,23 @@ def test_the_saturated_pendulum():
     plt.close(figure)
 
 
+def test_errors_that_must_switch_at_the_right_times_to_trap_a_swing():
+    # Push, brake, push and brake: the pendulum comes back too slowly, and is stranded in a well.
+    pushes = np.repeat([0.02, -0.02, 0.02, -0.02], [80, 70, 115, 735])
+    assert settles(np.array([x := [0.21, 8.08]])).all()
+    assert not settles(np.array([x]), pushes, near=0.3).any()
+    found = basin(
+        PENDULUM, BALANCE, error=[0, 0.02], within=([0, 0], [0.3, 8.2]), duration=10, samples=64
+    )
+    assert [0.1, 1] in found and x not in found
+    assert not (found.islands[:, 1] > 7.9).any()
+
+
 def test_added_states_start_as_in_simulate_and_the_goal_follows_the_scenario():
     plant = rt.Plant.linear(1.2, 1, dt=1).with_saturation((-1, 1)).with_delay(1)
     policy, scenario = rt.policies.PID(0.5, 0.03, 0, tf=0, limits=(-1, 1)), rt.Scenario(reference=1)
     found = basin(plant, policy, scenario=scenario)
-    assert_allclose(found.parts[0].path, [[1]])
+    assert_allclose(found.path, [[1]])
     assert_nearly_fills(found, -5 / 1.2, 5 / 1.2)  # one step passes before the input arrives
     x = found.sample(2000)
     for start in (x.min(), x.max()):

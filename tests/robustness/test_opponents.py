@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 
 import robustune as rt
 from robustune import requirements as req
-from robustune.robustness import tune_against, tune_over, worst_disturbance, worst_plant
+from robustune.robustness import rounds, tune_against, tune_over, worst_disturbance, worst_plant
 
 
 def first_order(a=0.5, b=1.0):
@@ -111,6 +111,40 @@ def test_a_loop_that_did_not_finish_has_not_converged():
     assert not cut.converged and "max_rounds" in cut.status
     hopeless = tune_over(unit_problem(), first_order, a=(-1.5, 1.5), max_rounds=4)
     assert not hopeless.converged and not hopeless.stable
+
+
+@pytest.mark.parametrize("kind", ["plants", "sequence", "feedback"])
+def test_a_killed_run_goes_on_to_the_same_result(kind, tmp_path, monkeypatch):
+    def run(**options):
+        if kind == "plants":
+            return tune_over(unit_problem(), first_order, a=(-0.7, 1.1), samples=2, **options)
+        opponent = rt.policies.Linear(0) if kind == "feedback" else None
+        problem = unit_problem(LOADED, duration=5)
+        return tune_against(problem, bound=0.5, opponent=opponent, restarts=1, **options)
+
+    def counted_tune(problem, **options):
+        sizes.append(len(problem.plants) * max(len(problem.scenarios), 1))
+        result = rt.tune(problem, **options)
+        if len(sizes) == 2:
+            raise SystemExit
+        return result
+
+    whole, sizes, path = run(), [], tmp_path / "run"
+    monkeypatch.setattr(rounds, "tune", counted_tune)
+    with pytest.raises(SystemExit):
+        run(checkpoint=path)
+    resumed = run(checkpoint=path)
+    assert sizes[2] == sizes[1] > 1 and f"went on from {path}" in resumed.status
+    assert (resumed.rounds, len(resumed.added)) == (whole.rounds, len(whole.added))
+    assert_allclose(resumed.policy.K, whole.policy.K, rtol=1e-6)
+    assert list(tmp_path.iterdir()) == [path]
+    with pytest.raises(ValueError, match="Delete it"):
+        tune_over(unit_problem(), first_order, a=(0, 1), checkpoint=path)
+
+
+def test_a_misspelt_option_is_not_taken_for_a_range():
+    with pytest.raises(TypeError, match=r"tune_over\(\) has no option 'tolerence'"):
+        tune_over(unit_problem(), first_order, a=(0, 1), tolerence=0.1)
 
 
 LOADED = first_order(0.2).with_input_disturbance()

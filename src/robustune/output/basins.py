@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from robustune.describing import inputs
-from robustune.robustness.estimate import Basin, Part
+from robustune.robustness.estimate import Basin, Basins
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +19,7 @@ _PIXELS, _MOST_MARKS = 300, 500
 
 
 def basin(
-    basin: Basin, states: Sequence[int] = (0, 1), *, labels: Sequence[str] | None = None
+    basin: Basins, states: Sequence[int] = (0, 1), *, labels: Sequence[str] | None = None
 ) -> Figure:
     """A slice along two states, with a colour for each part of a union.
 
@@ -27,7 +27,7 @@ def basin(
     goal, or of the trajectory at each section's time. A loop with one state is drawn against time.
     `labels` name the two axes.
     """
-    if not isinstance(basin, Basin):
+    if not isinstance(basin, Basins):
         raise TypeError(
             f"plots.basin needs what rt.basin returned, but got a {type(basin).__name__}."
         )
@@ -57,7 +57,7 @@ def basin(
     return figure
 
 
-def _plane(axes: Axes, part: Part, chosen: list[int], colour: str) -> None:
+def _plane(axes: Axes, part: Basin, chosen: list[int], colour: str) -> None:
     for t, shape, centre in _sections(part):
         if t:  # all of every section would hide the trajectory
             middle = [abs(shape.centres - centre).sum(axis=1).argmin()]
@@ -77,7 +77,7 @@ def _plane(axes: Axes, part: Part, chosen: list[int], colour: str) -> None:
     axes.plot(*part.path[-1, chosen], "k+", markersize=9, label="goal")
 
 
-def _line(axes: Axes, part: Part, chosen: list[int], colour: str) -> None:
+def _line(axes: Axes, part: Basin, chosen: list[int], colour: str) -> None:
     for t, shape, _ in _sections(part):
         x = np.linspace(shape.extent[0, 0], shape.extent[1, 0], 8 * _PIXELS)
         ends = np.flatnonzero(np.diff(np.pad(shape.contains(x[:, None]), 1)))
@@ -94,7 +94,7 @@ def _line(axes: Axes, part: Part, chosen: list[int], colour: str) -> None:
     axes.plot(part.duration, part.path[-1, 0], "k+", markersize=9, label="goal")
 
 
-def _sections(part: Part) -> list[tuple[float, Any, np.ndarray]]:
+def _sections(part: Basin) -> list[tuple[float, Any, np.ndarray]]:
     """Each one's time, its shape, and the nominal state then."""
     rate = (len(part.path) - 1) / (part.duration or 1)
     return [
@@ -104,7 +104,7 @@ def _sections(part: Part) -> list[tuple[float, Any, np.ndarray]]:
     ]
 
 
-def _marks(axes: Axes, part: Part, colour: str, place: Any, in_view: bool) -> None:
+def _marks(axes: Axes, part: Basin, colour: str, place: Any, in_view: bool) -> None:
     """Samples lie in no slice, so they show only when every state does."""
     if in_view and len(part.islands):
         label = "sampled starts that succeed outside it"

@@ -2,7 +2,7 @@
 
 from robustune.robustness.basins import basin
 from robustune.robustness.disturbance import Opponent, worst_disturbance
-from robustune.robustness.estimate import Basin
+from robustune.robustness.estimate import Basin, Basins
 from robustune.robustness.orbits import Convergence, Cycle, convergence, cycle
 from robustune.robustness.ranges import StableRange, stable_range
 from robustune.robustness.rounds import Hardened, tune_against, tune_over
@@ -10,6 +10,7 @@ from robustune.robustness.worst import Worst, worst_plant
 
 __all__ = [
     "Basin",
+    "Basins",
     "Convergence",
     "Cycle",
     "Hardened",

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robustune.analysis.posing import wired
+from robustune.analysis.posing import PolicyLike, policy_of, wired
 from robustune.analysis.stability import resting
 from robustune.describing import inputs
 from robustune.plants import Plant
@@ -23,27 +23,29 @@ from robustune.problem import Scenario, arguments
 from robustune.problem.scenario import nominal_state
 from robustune.problem.wiring import require_sampled
 from robustune.robustness import goals
-from robustune.robustness.box import sobol
+from robustune.robustness.box import require_ranges, sobol
 from robustune.robustness.cover import covered, survey
 from robustune.robustness.errors import Errors
-from robustune.robustness.estimate import Basin, Part, Section
+from robustune.robustness.estimate import Basin, Section
 from robustune.robustness.flow import Flow
-from robustune.robustness.game import Game, Judge, Target
+from robustune.robustness.game import Game, Judge
 from robustune.robustness.orbits import running
 from robustune.robustness.ranges import stable_range
-from robustune.robustness.shapes import Ellipsoids
+from robustune.robustness.runs import Target
+from robustune.robustness.shapes import Cells, Ellipsoids
 from robustune.robustness.tabulated import axes_of, tabulated
+from robustune.tuning.progress import Progress
 
-MOST_STEPS, _LONGER, _FAR = 200_000, 8, 1e3
+_MOST_STEPS, _LONGER, _FAR = 200_000, 8, 1e3
 
 
 class _Empty(Exception):
-    """Why no start can succeed, and the goal."""
+    """The goal, and why no start can succeed."""
 
 
 def basin(
     plant: Plant | Iterable[Plant],
-    policy: Policy,
+    policy: PolicyLike,
     *,
     at: ArrayLike | None = None,
     scenario: Scenario | None = None,
@@ -55,10 +57,11 @@ def basin(
     within: tuple[ArrayLike, ArrayLike] | None = None,
     grid: Any = None,
     sections: int = 8,
-    pieces: int | None = None,
+    max_pieces: int | None = None,
     samples: int | None = None,
     seed: int = 0,
     backend: str = "auto",
+    progress: bool = True,
     **ranges: Any,
 ) -> Basin:
     """An inner estimate of the nominal states from which the loop reaches its goal.
@@ -76,108 +79,69 @@ def basin(
         within: `(low, high)`, the states to look at. By default, rays from the goal find them.
         grid: An array of points for each state, to use dynamic programming in place of ellipsoids.
         sections: At how many times a trajectory may be joined.
-        pieces: The most ellipsoids: 256, or 64 with errors.
+        max_pieces: The most ellipsoids: 256, or 64 with errors.
         samples: In each check for voids and islands: 4,096, or 1,024 with errors.
+        seed, progress: As in `tune`.
     """
-    plants = _listed(plant)
-    rng, sections = (
-        np.random.default_rng(inputs.count(seed, "seed", 0)),
-        inputs.count(sections, "sections", 1),
-    )
+    require_ranges("basin", ranges)
+    plants, policy = _listed(plant), policy_of(policy)
+    rng = np.random.default_rng(inputs.count(seed, "seed", 0))
+    sections = inputs.count(sections, "sections", 1)
     usual = 64 if ranges or error is not None or disturbance is not None else 256
-    pieces = inputs.count(usual if pieces is None else pieces, "pieces", 1)
+    pieces = inputs.count(usual if max_pieces is None else max_pieces, "max_pieces", 1)
     samples = inputs.count(16 * usual if samples is None else samples, "samples", 16)
+    if start is not None and at is not None:
+        raise ValueError("`at` chooses a goal and `start` a trajectory, so give only one of them.")
     errors = partial(Errors, error=error, disturbance=disturbance, ranges=ranges)
-    dt = plants[0].dt
+    pose, place = (_to_goal, at) if start is None else (_along, start)
     try:
-        if start is None:
-            games = [
-                _to_goal(p, policy, at, scenario, duration, target, errors, backend) for p in plants
-            ]
-        else:
-            games = [
-                _along(p, policy, start, scenario, duration, target, errors, backend)
-                for p in plants
-            ]
-        path = games[0].nominal.x
-        if any(
-            (p.dt, game.states) != (dt, games[0].states)
-            for p, game in zip(plants, games, strict=True)
-        ):
-            raise ValueError("The plants must have one dt, and nominal states of one size.")
-        axes = None if grid is None else _grid(grid, games, within)
-        limits = np.array([axis[[0, -1]] for axis in axes]).T if axes else _limits(within, path)
-        for game in games:
-            if target is not None:
-                game.target = games[0].target
-            elif not goals.fit(game, game.capacity // _LONGER, rng, axes and _cell(axes, path[0])):
-                raise _Empty("no neighbourhood of the goal withstands the errors", path)
+        games = [
+            pose(p, policy, place, scenario, duration, target, errors, backend) for p in plants
+        ]
     except _Empty as empty:
-        why, path = empty.args
-        nothing = Section(None, Ellipsoids(path[:0], np.zeros(0), np.eye(path.size), path[[0, 0]]))
-        return Basin(
-            (
-                Part(
-                    (nothing,),
-                    path,
-                    0.0,
-                    None,
-                    path[:0],
-                    path[:0],
-                    np.nan,
-                    0,
-                    f"It is empty: {why}.",
-                ),
-            )
-        )
+        return Basin.empty(*empty.args)
+    path, dt = games[0].nominal.x, plants[0].dt
+    if {p.dt for p in plants} != {dt} or {game.states for game in games} != {path.shape[1]}:
+        raise ValueError("The plants must have one dt, and nominal states of one size.")
+    axes = None if grid is None else _grid(grid, games, within)
+    limits = np.array([axis[[0, -1]] for axis in axes]).T if axes else _limits(within, path)
+    for game in games:
+        if target is not None:
+            game.target = games[0].target
+        elif not goals.fit(game, game.capacity // _LONGER, rng, axes and _cell(axes, path[0])):
+            return Basin.empty(path, "no neighbourhood of the goal withstands the errors")
 
-    judge, shape = Judge(games, 0, limits, rng), np.diag(np.ptp(limits, axis=0) / 2)
-    found = survey(judge, path[0], shape) if duration is None or not axes else None
-    while found and duration is None and _gains_by_waiting(judge, found.failures):
-        found = survey(judge, path[0], found.axes)
-    if axes:
-        cells, voids = tabulated(judge, axes, samples)
-        even = limits[0] + sobol(len(axes), samples, seed) * np.ptp(limits, axis=0)
-        first: Any = cells
-        good = even[~judge.fails(even)]
-    else:
-        assert found
-        if within is None:
-            judge.limits = _around(path[0], found.ends, limits)
-        first, voids, good = covered(
-            judge, path[0], found, samples, pieces, 2 if duration is None and target is None else 1
-        )
-    parts = [Section(None if start is None else 0.0, first)]
-    steps = games[0].steps
-    for k in (
-        [] if start is None else np.unique(np.arange(sections) * steps // sections)[1:].tolist()
-    ):
-        later = Judge(games, k, limits, rng)
-        rays = survey(later, path[k], shape)
-        later.limits = limits if within is not None or axes else _around(path[k], rays.ends, limits)
-        parts.append(
-            Section(k * dt, covered(later, path[k], rays, samples // 4, -(-pieces // 8))[0])
-        )
+    is_open, shape = within is None and not axes, np.diag(np.ptp(limits, axis=0) / 2)
+    with Progress(progress) as line:
+        judge = Judge(games, 0, limits, rng, line.show)
+        found = survey(judge, path[0], shape) if duration is None or not axes else None
+        while found and duration is None and _gains_by_waiting(judge, found.failures):
+            found = survey(judge, path[0], found.axes)
+        first: Cells | Ellipsoids
+        if axes:
+            first, voids = tabulated(judge, axes, samples)
+            even = limits[0] + sobol(len(axes), samples, seed) * np.ptp(limits, axis=0)
+            good = even[~judge.fails(even)]
+        else:
+            assert found
+            judge.limits = _around(path[0], found.ends, limits) if is_open else limits
+            patience = 2 if duration is None and target is None else 1
+            first, voids, good = covered(judge, path[0], found, samples, pieces, patience)
+        sets, steps = [Section(None if start is None else 0.0, first)], games[0].steps
+        for k in sorted(
+            {i * steps // sections for i in range(sections * (start is not None))} - {0}
+        ):
+            rays = survey(later := Judge(games, k, limits, rng, line.show), path[k], shape)
+            later.limits = _around(path[k], rays.ends, limits) if is_open else limits
+            sets.append(
+                Section(k * dt, covered(later, path[k], rays, samples // 4, -(-pieces // 8))[0])
+            )
     held = first.contains(good)
-    coverage = float(held.mean()) if len(good) else np.nan
     remark = "" if len(first) else "It is empty: no start was safe with room to spare."
-    if within is None and not axes and len(good) == samples:
+    if is_open and len(good) == samples:
         remark = "No start failed, as far as it looked: give `within` to look further."
-    return Basin(
-        (
-            Part(
-                tuple(parts),
-                path,
-                steps * dt,
-                _extent(games[0]),
-                voids,
-                good[~held],
-                coverage,
-                judge.tried,
-                remark,
-            ),
-        )
-    )
+    evidence = voids, good[~held], float(held.mean()) if len(good) else np.nan, judge.tried
+    return Basin(tuple(sets), path, steps * dt, _extent(games[0]), *evidence, remark)
 
 
 def _listed(plant: Any) -> list[Plant]:
@@ -215,17 +179,23 @@ def _to_goal(
         return Game(flow, nominal, errors, _target(target, nominal.x[0]), _bounded(steps), steps)
     if not rest.stable[0]:
         raise _Empty(
-            f"the goal is not stable, with spectral radius {rest.growth[0]:.6g}", nominal.x
+            nominal.x, f"the goal is not stable, with spectral radius {rest.growth[0]:.6g}"
         )
     if errors.ranges:
         box: Any = {name: np.sort(limits(nominal.x[0])) for name, limits in errors.ranges.items()}
         middle = {name: pair.mean() for name, pair in box.items()}
         room = stable_range(
-            plant, policy, nominal=middle, at=nominal.x[0], scenario=scenario, **box
+            plant,
+            policy,
+            nominal=middle,
+            at=nominal.x[0],
+            scenario=scenario,
+            backend=backend,
+            **box,
         )
         if room.share < 1:
             values = ", ".join(f"{k}={x:.6g}" for k, x in (room.critical or middle).items())
-            raise _Empty(f"the goal is not stable with {values}", nominal.x)
+            raise _Empty(nominal.x, f"the goal is not stable with {values}")
     usual = _bounded(max(goals.steps_to_decay(rest.growth[0], flow.size), steps or 0))
     aim = (
         Target(nominal.z[0], np.eye(flow.size), whole=True)
@@ -268,9 +238,9 @@ def _along(
 
 
 def _bounded(steps: int) -> int:
-    if steps > MOST_STEPS:
+    if steps > _MOST_STEPS:
         raise ValueError(
-            f"Each run would take {steps:,} steps; the limit is {MOST_STEPS:,}. Give a shorter "
+            f"Each run would take {steps:,} steps; the limit is {_MOST_STEPS:,}. Give a shorter "
             "`duration` with a `target`, or sample more slowly."
         )
     return steps
@@ -339,7 +309,7 @@ def _cell(axes: Any, goal: np.ndarray) -> np.ndarray:
 def _gains_by_waiting(judge: Judge, failures: np.ndarray) -> bool:
     """Doubles the duration if starts well beyond the boundary are only slow."""
     games, centre = judge.games, judge.games[0].nominal.x[0]
-    if any(4 * game.steps > min(game.capacity, MOST_STEPS) for game in games):
+    if any(4 * game.steps > min(game.capacity, _MOST_STEPS) for game in games):
         return False
     starts = centre + 1.05 * (failures[-256:] - centre)
     if not len(starts) and not judge.fails(centre[None])[0]:

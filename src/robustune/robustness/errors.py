@@ -81,6 +81,7 @@ class Errors:
         )
         self.size = sum(bound.size for bound in self.additive)
         self.ranges = {name: _range(given, name, states) for name, given in ranges.items()}
+        self.tries = 4 if ranges else 2 if self.size else 1  # climbs from each start
         self._places = [_place(plant, name) for name in ranges]
 
     def __bool__(self) -> bool:
@@ -89,6 +90,20 @@ class Errors:
     def farthest(self, way: Array, otherwise: Array) -> Array:
         parts = zip(self.additive, *(self._split(x) for x in (way, otherwise)), strict=True)
         return jnp.concatenate([bound.farthest(*rest) for bound, *rest in parts])
+
+    def habits(self, count: int, scales: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Gains from the nominal state to the units, in opposite pairs. Column 0 holds steady units.
+
+        A gradient cannot find a trap that lies the other way, as when braking a swing strands it behind
+        a hump. So some habits are steady, some follow each error's own state, and the rest are random
+        with heavy tails, so that one state often rules.
+        """
+        n, size = len(scales), self.size
+        gains = rng.normal(size=(count // 2, size, n)) ** 3 / scales
+        gains[::4], own = 0, self.additive[0].size
+        gains[1::8, :own] = np.eye(own, n) * rng.choice([-1.0, 1.0], (len(gains[1::8]), own, 1))
+        half = np.dstack([rng.choice([-1.0, 1.0], (count // 2, size)), gains])
+        return np.stack([half, -half], axis=1).reshape(count, size, n + 1)
 
     def _split(self, units: Array) -> tuple[Array, Array]:
         return units[: self.additive[0].size], units[self.additive[0].size :]

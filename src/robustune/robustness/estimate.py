@@ -31,28 +31,10 @@ class Entry(NamedTuple):
     t: float
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """The basin of one goal or trajectory. The evidence is of its starts at time 0."""
+class Basins:
+    """One basin, or the union `a | b` of several. It errs inward, and is no proof."""
 
-    sections: tuple[Section, ...]
-    path: np.ndarray  #: the nominal states, a row a step; one row for a goal
-    duration: float  #: of the runs
-    target: np.ndarray | None  #: how far each nominal state may end from the path's last
-    voids: (
-        np.ndarray
-    )  #: starts that samples showed to fail, where the first estimate had passed them
-    islands: np.ndarray  #: sampled starts that succeed, but that the estimate leaves out
-    coverage: float  #: the share of the sampled successes that it holds; NaN if there were none
-    tried: int  #: how many starts were sampled
-    remark: str = ""
-
-
-@dataclass(frozen=True, eq=False)
-class Basin:
-    """An estimate that errs inward, and no proof. `a | b` is the union of two."""
-
-    parts: tuple[Part, ...]
+    parts: tuple[Basin, ...]  #: the basin of each goal or trajectory
 
     @property
     def states(self) -> int:
@@ -90,14 +72,16 @@ class Basin:
         ]
         return min(options)[1] if options else None
 
-    def __or__(self, other: Basin) -> Basin:
-        if not isinstance(other, Basin):
+    def __or__(self, other: Basins) -> Basins:
+        if not isinstance(other, Basins):
             return NotImplemented
         if other.states != self.states:
             raise ValueError(
                 f"One basin has {counted(self.states, 'state')} and the other {other.states}."
             )
-        return Basin(self.parts + other.parts)
+        union = Basins()
+        union.parts = self.parts + other.parts
+        return union
 
     @cached_property
     def volume(self) -> float:
@@ -164,3 +148,30 @@ class Basin:
                 line += f", and it holds {part.coverage:.0%} of the evenly spread ones that succeed"
             lines.append(f"{line}. {part.remark}".rstrip())
         return "\n".join(lines)
+
+
+@dataclass(eq=False, repr=False)
+class Basin(Basins):
+    """What `basin` returns for one goal or trajectory. The evidence is of its starts at time 0."""
+
+    sections: tuple[Section, ...]  #: the sets themselves
+    path: np.ndarray  #: the nominal states, a row a step; one row for a goal
+    duration: float  #: of the runs
+    target: (
+        np.ndarray | None
+    )  #: how far each nominal state may end from the goal, if that was fitted
+    voids: np.ndarray  #: sampled starts that fail, which the first estimate had held
+    islands: np.ndarray  #: sampled starts that succeed, but that the estimate leaves out
+    coverage: float  #: the share of the sampled successes that it holds; NaN if there were none
+    tried: int  #: how many starts were sampled
+    remark: str
+
+    def __post_init__(self) -> None:
+        self.parts = (self,)
+
+    @staticmethod
+    def empty(goal: np.ndarray, why: str) -> Basin:
+        """`goal` is one row."""
+        none = goal[:0]
+        nothing = Section(None, Ellipsoids(none, np.zeros(0), np.eye(goal.size), goal[[0, 0]]))
+        return Basin((nothing,), goal, 0.0, None, none, none, np.nan, 0, f"It is empty: {why}.")

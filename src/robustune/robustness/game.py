@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,85 +13,28 @@ from jax.flatten_util import ravel_pytree
 
 from robustune import sweeps
 from robustune.problem.batch import Trajectory
-from robustune.problem.loop import ClosedLoop, signal_at
+from robustune.problem.loop import signal_at
 from robustune.robustness.disturbance import swept
 from robustune.robustness.errors import Errors, direction
 from robustune.robustness.flow import Flow, Path, aligned
+from robustune.robustness.runs import Run, Setting, Target
 
-_LANES = {
-    "native": 64,
-    "xla": 256,
-}  # calls are padded to multiples of this, so that they share one program
+# Calls are padded to multiples of this, so that they share one program.
+_LANES = {"native": 64, "xla": 256}
 _AT_ONCE, _MOST_FORWARDS = 2**15, 256
-_MOVES, _REPLIES = 12, 6  # of an opponent that may move the start, and of one that may not
+_MOVES, _REPLIES = 12, 5  # of an opponent that may move the start, and of one that may not
+_HABITS = 64
 
 
-class Target(NamedTuple):
-    """The loop misses by the norm of `root @ (its last state - centre)`, and succeeds up to 1."""
-
-    centre: np.ndarray
-    root: np.ndarray
-    whole: bool = False  # whether that is of all its states, or of the nominal ones
-    is_box: bool = False  # whether the norm is the largest entry
-
-
-class Setting(NamedTuple):
-    """What the runs of one call share."""
-
-    first: Any
-    steps: Any
-    anchored: Any  # whether hidden states begin as on the nominal path, or as `simulate` has them
-    on: Any  # 0 turns the errors off
-    arrives: Any  # whether a run ends as soon as it is within the target
-    centre: Any
-    root: Any
-
-
-@dataclass(frozen=True)
-class _Run:
-    """A `System`, whose outputs are its misses along the way and at the end, its steps and its arrivals."""
-
-    game: Game
-    loop: ClosedLoop
-    setting: Setting
-    point: Array  # a nominal state, and then an offset to every state
-    shares: Array
-    units: Any  # a function of the step
-
-    def start(self) -> Any:
-        z, x = (signal_at(rows, self.setting.first, 0) for rows in self.game.nominal[:2])
-        (_, memory), lift = self.loop.start(), self.loop.member.model.lift
-        here, state_of = ravel_pytree((lift(self.point[: len(x)]), memory))
-        hidden = z - ravel_pytree((lift(jnp.asarray(x)), memory))[0]
-        return state_of(here + self.setting.anchored * hidden + self.point[len(x) :])
-
-    def act(self, k: Array, z: Any) -> Array:
-        return self.units(k)
-
-    def advance(self, k: Array, z: Any, units: Array) -> Any:
-        first, on = self.setting.first, self.setting.on
-        return self.game.errors.advance(self.loop, first + k, z, units, self.shares, on)
-
-    def outputs(self, k: Array, z: Any, units: Array, following: Any) -> Array:
-        rows = self.game.nominal.z if self.game.target.whole else self.game.nominal.x
-        miss = self._miss(following, signal_at(rows, self.setting.first + k + 1, 0)).sum()
-        # The logarithm rewards lingering, which leads to saddles and traps; a square only rewards distance.
-        return jnp.stack([jnp.log1p(miss), 0, 1, self.setting.arrives * (miss < 0.99)])
-
-    def finish(self, k: Array, z: Any) -> Array:
-        parts = self._miss(z, self.setting.centre)
-        return jnp.stack([0, parts.max() if self.game.target.is_box else parts.sum(), 0, 0])
-
-    def played(self) -> tuple[Array, Array]:
-        """The squared miss, and the last nominal state."""
-        horizon = sweeps.Horizon(self.setting.steps, None)
-        (_, miss, steps, _), z = sweeps.rollout(self, horizon, jnp.eye(4)[3], jnp.float64(0.5))
-        lost = ~(miss < jnp.inf) | ((steps < horizon.steps) & ~(miss < 1))
-        return jnp.where(lost, jnp.inf, miss), self.loop.x(z)
-
-    def _miss(self, z: Any, centre: Array) -> Array:
-        state = ravel_pytree(z)[0] if self.game.target.whole else self.loop.x(z)
-        return (self.setting.root @ (state - centre)) ** 2
+class _Climbing(NamedTuple):
+    number: Any  # of moves made
+    worst: Any  # squared miss so far
+    where: Any
+    radius: Any
+    stride: Any
+    v: Any
+    shares: Any
+    plan: Any
 
 
 class Game:
@@ -135,10 +78,10 @@ class Game:
         moves = _MOVES if spans else _REPLIES if errors and setting.on else 1
         v = rng.normal(size=(count, size)) * (np.arange(size) < axes.shape[1])
         v /= np.linalg.norm(v, axis=1, keepdims=True)
-        # Neighbours begin with opposite errors. If the end is fixed, every other pair aims at it alone.
+        # Neighbours begin with opposite parameters. If the end is fixed, every other pair aims at it alone.
         number, pairs = np.arange(count), (count + 1) // 2
         signs = np.where(number % 2, -1.0, 1.0)[:, None]
-        units = rng.choice([-1.0, 1.0], (pairs, errors.size)).repeat(2, axis=0)[:count] * signs
+        habits = errors.habits(_HABITS, self._scales(centres, axes, radii), rng)
         shares = (
             rng.uniform(-1.5, 1.5, (pairs, len(errors.ranges))).repeat(2, axis=0)[:count] * signs
         )
@@ -148,17 +91,26 @@ class Game:
         )
         # With no errors to choose along the way, the early steps show well enough where to move the start.
         sight = min(setting.steps, self._sight if not errors.size else setting.steps) * (moves > 1)
-        leading = setting, moves, sight, enough**2, _padded(axes, size, size), low, high
+        leading = setting, moves, sight, enough**2, _padded(axes, size, size), low, high, habits
         each = (
             _padded(centres, count, size),
             radii,
             v,
             (shares.clip(-1, 1) + 1) / 2,
-            units,
-            number // 2 % 2 * (1.0 - setting.arrives),
+            2 * rng.integers(_HABITS // 2, size=count),
+            (number + 1) // 2 % 2 * (1.0 - setting.arrives),
         )
         squares, points = self._each(self._climb, leading, each, setting.steps)
         return np.sqrt(squares), points[:, : centres.shape[1]]
+
+    def _run(self, *args: Any) -> Run:
+        return Run(self.errors, self.nominal, self.target, *args)
+
+    def _scales(self, centres: np.ndarray, axes: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """How far each nominal state usually begins from its path; or 1 if it begins on it."""
+        reach = np.linalg.norm(_padded(axes, self.size, self.size)[: self.states], axis=1)
+        scales = np.ptp(centres, axis=0) / 2 + reach * radii.mean()
+        return np.where(scales > 0, scales, 1)
 
     def hop(
         self, setting: Setting, x: np.ndarray, shares: np.ndarray, units: np.ndarray
@@ -179,7 +131,7 @@ class Game:
         point = jnp.append(self.nominal.x[0], np.zeros(self.flow.size))
 
         def following(choice: Array) -> Array:
-            run = _Run(self, loop, setting, point, choice[size:] + 0.5, None)
+            run = self._run(loop, setting, point, choice[size:] + 0.5, None)
             return ravel_pytree(run.advance(jnp.int64(0), run.start(), choice[:size]))[0]
 
         return jax.vmap(lambda d: following(d / 2) - following(-d / 2))(
@@ -209,47 +161,62 @@ class Game:
         each: Any,
     ) -> Any:
         units = self.errors.farthest(units, units) if self.errors.size else units
-        run = _Run(self, aligned(own.at(theta)), setting, each[0], shares, lambda k: units)
-        return run.played()
+        run = self._run(aligned(own.at(theta)), setting, each[0], shares, lambda k, z: units)
+        return run.played()[:2]
 
     def _climb(self, own: Trajectory, theta: Array, setting: Setting, *args: Any) -> Any:
         """Everything follows the direction of its gradient in ever shorter steps, and a start that fails
-        is drawn inward. Errors that aim at the end alone go straight to their bounds."""
-        moves, sight, enough, axes, low, high, (centre, radius, v, shares, steady, at_end) = args
+        is drawn inward. Errors begin as rehearsed. If they aim at the end alone, they go
+        straight to their bounds."""
+        (
+            moves,
+            sight,
+            enough,
+            axes,
+            low,
+            high,
+            habits,
+            (centre, radius, v, shares, habit, at_end),
+        ) = args
         loop, errors = aligned(own.at(theta)), self.errors
-        horizon, weights = sweeps.Horizon(sight, None), jnp.stack([1 - at_end, 1, 0, 0])
-        first_plan = jnp.tile(
-            errors.farthest(steady, steady), (self.capacity if errors.size else 1, 1)
-        )
+        weights, first_plan = jnp.stack([1 - at_end, 1, 0, 0]), jnp.zeros((1, 0))
+        if errors.size:
+            run = self._run(
+                loop, setting, jnp.clip(centre + radius * (axes @ v), low, high), shares, None
+            )
+            steady = jnp.tile(errors.farthest(*[habits[habit, :, 0]] * 2), (self.capacity, 1))
+            first_plan = run.rehearsed(habits, habit, at_end, sight, steady)
 
-        def move(carry: Any) -> Any:
-            i, worst, where, radius, stride, v, shares, plan = carry
+        def move(now: _Climbing) -> _Climbing:
+            def build(p: Any) -> Run:
+                return self._run(loop, setting, p[0], p[1], lambda k, z: signal_at(p[2], k, 0))
 
-            def build(p: Any) -> _Run:
-                def units(k: Array) -> Array:
-                    return signal_at(p[2], k, 0)
-
-                return _Run(self, loop, setting, p[0], p[1], units)
-
-            point = jnp.clip(centre + radius * (axes @ v), low, high)
-            miss, _ = build(p := (point, shares, plan)).played()
+            point, plan = jnp.clip(centre + now.radius * (axes @ now.v), low, high), now.plan
+            miss = build(p := (point, now.shares, plan)).played()[0]
+            horizon = sweeps.Horizon(sight, None)
             V_point, V_shares, ways = swept(own, build, p, horizon, weights)[1]
             if errors.size:
-                share = jnp.where(at_end > 0, 1, stride / 2)
+                share = jnp.where(at_end > 0, 1, now.stride / 2)
                 plan += share * (jax.vmap(errors.farthest)(ways, plan) - plan)
-            v = v + stride * direction(V_point @ axes)
-            shares = jnp.clip(shares + stride / 2 * ((V_shares > 0) * 1.0 - (V_shares < 0)), 0, 1)
-            v /= jnp.sqrt(jnp.maximum(v @ v, 1))
-            where = jnp.where(miss > jnp.minimum(worst, enough), point, where)
-            radius = jnp.where(miss > enough, 0.85 * radius, radius)
-            return i + 1, jnp.maximum(miss, worst), where, radius, 0.7 * stride, v, shares, plan
+            v = now.v + now.stride * direction(V_point @ axes)
+            shares = now.shares + now.stride / 2 * ((V_shares > 0) * 1.0 - (V_shares < 0))
+            return _Climbing(
+                now.number + 1,
+                jnp.maximum(miss, now.worst),
+                jnp.where(miss > jnp.minimum(now.worst, enough), point, now.where),
+                jnp.where(miss > enough, 0.85 * now.radius, now.radius),
+                0.7 * now.stride,
+                v / jnp.sqrt(jnp.maximum(v @ v, 1)),
+                jnp.clip(shares, 0, 1),
+                plan,
+            )
 
-        def goes_on(carry: Any) -> Array:
-            i, worst, _, radius, *_ = carry
-            return (i < moves) & ((worst <= enough) | (radius > 0))
+        def goes_on(now: _Climbing) -> Array:
+            return (now.number < moves) & ((now.worst <= enough) | (now.radius > 0))
 
-        first = jnp.int64(0), jnp.float64(-1), centre, radius, jnp.float64(2), v, shares, first_plan
-        return lax.while_loop(goes_on, move, first)[1:3]
+        first = _Climbing(0, -1.0, centre, radius, 2.0, v, shares, first_plan)
+        end = lax.while_loop(goes_on, move, first)
+        return end.worst, end.where
 
 
 def _padded(x: np.ndarray, *shape: int, fill: float = 0.0) -> np.ndarray:
@@ -264,17 +231,22 @@ class Judge:
     """The games of all the plants, from one step on and within limits. A start must win them all."""
 
     def __init__(
-        self, games: list[Game], first: int, limits: np.ndarray, rng: np.random.Generator
+        self,
+        games: list[Game],
+        first: int,
+        limits: np.ndarray,
+        rng: np.random.Generator,
+        show: Callable[[str], None],
     ) -> None:
         self.games, self.first, self.limits, self.rng = games, first, limits, rng
-        self.tried = 0
+        self.tried, self._show = 0, show
 
     def wait(self, factor: float) -> None:
         for game in self.games:
             game.steps = round(game.steps * factor)
 
     def fails(self, x: np.ndarray) -> np.ndarray:
-        failed, tries = np.zeros(len(x), bool), 4 if self.games[0].errors else 1
+        failed, tries = np.zeros(len(x), bool), self.games[0].errors.tries
         for game in self.games:
             if len(left := np.flatnonzero(~failed)):
                 misses, _ = game.attack(
@@ -282,6 +254,7 @@ class Judge:
                 )
                 failed[left] = (misses > 1).reshape(-1, tries).any(axis=1)
         self.tried += len(x)
+        self._show(f"Estimating the basin: {self.tried:,} starts tried")
         return failed
 
     def search(
