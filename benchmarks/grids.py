@@ -145,7 +145,8 @@ def cells(*numbers):
     starts, unseen = np.random.default_rng(0).uniform([0, -6], [2 * np.pi, 6], (2, 400, 2))
     guide = solve().policy
     grid = value(pendulum(guide, unseen, 10))
-    tree = policies.Tree(origin=[np.pi, 0], periods=[2 * np.pi, None], limits=LIMITS)
+    K = rt.lqr(PLANT, rt.costs.Quadratic([0.0005, 0], 0.005, goal=[np.pi, 0])).K
+    tree = policies.Tree(K=K, origin=[np.pi, 0], periods=[2 * np.pi, None], limits=LIMITS)
     guided = [{}, {"max_cells": 25}, {"max_cells": 25, "oblique": False}]
     alone = [{}, {"durations": 1}, {"replacements": 0}, {"oblique": False}]
     cases = [*({**given, "guide": guide} for given in guided), *alone]

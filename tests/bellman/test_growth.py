@@ -11,6 +11,8 @@ from robustune.bellman.cutting import Wishes
 from robustune.bellman.grower import Grower
 from robustune.bellman.partition import Node, reshaped
 from robustune.policies import Features, Network, Radial, Tree
+from robustune.policies.tree import cell_of
+from robustune.tuning import journal
 
 
 def test_cells_match_the_grid_with_a_hundredth_of_its_numbers(tmp_path):
@@ -64,6 +66,26 @@ def test_cells_grow_without_a_guide_and_go_on_after_ctrl_c(monkeypatch, tmp_path
     assert len(calls) == 5 and found.trials[:3] == first.trials[:3]
     assert found.policy.shape == (6,)
     assert found.cost < 0.03 * rt.tune(scalar(rt.policies.Linear(0))).cost
+
+
+def test_a_regulator_stays_in_the_cell_at_the_origin(monkeypatch):
+    plant = rt.Plant(lambda t, x, u, _: x + 0.2 * (3 * jnp.sin(x) + u), dt=1, nx=1, nu=1)
+    given = scalar(Tree(K=4, origin=0)).but(
+        plants=plant, cost=rt.costs.Quadratic(1, 1), duration=70
+    )
+    trees = []
+
+    def untuned(problem, **_):
+        trees.append(problem.policy)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal, "tune", untuned)
+    with pytest.raises(KeyboardInterrupt):
+        bellman.adaptive_cells(given, max_cells=5, rounds=2, durations=1, replacements=2)
+    [tree] = trees
+    kept = (tree.u[:, 0] == 0) & np.isclose(tree.K[:, 0, 0], 4)
+    assert tree.shape == (5,) and kept.sum() == 1
+    assert kept.argmax() == cell_of(np.zeros(1), tree.cuts, tree.branches, tree.depth)
 
 
 def test_the_missing_feature_is_found_after_ctrl_c(monkeypatch, tmp_path):

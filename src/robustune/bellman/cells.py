@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from robustune.bellman.factoring import as_function
-from robustune.bellman.grower import Grower
+from robustune.bellman.grower import Grower, is_regulator
 from robustune.bellman.partition import Node, reshaped
 from robustune.bellman.programming import GridSolution
 from robustune.bellman.search import Search, Searcher, Trial
@@ -72,7 +72,7 @@ def adaptive_cells(
     seen = adviser.own if adviser else grower.surveyed(grower.root(first), steps)
     spread = first._offset(seen.y, np).std(axis=0)
     grower.spread = np.where(spread > 0, spread, 1)
-    roots, best = [grower.root(first)], 0
+    roots, best, regulates = [grower.root(first)], 0, not adviser and is_regulator(problem)
 
     def following(i: int) -> Any:
         """The tree after a round, as arrays."""
@@ -98,7 +98,10 @@ def adaptive_cells(
         with contextlib.suppress(KeyboardInterrupt):
             for i in range(rounds):
                 search.show(f"Round {i + 1} of {rounds}. Ctrl-C keeps the best so far.")
+                if pins := regulates and i == half:
+                    grower.regulator = roots[0].home.piece
                 roots.append(Node.of(*search.recalled(partial(following, i), i)))
+                best = 0 if pins else best  # the trees since then may have lost its stability
                 best = i + 1 if judged("a copy" if adviser and i < half else "growth") else best
         if stopped := len(search.trials) <= rounds:
             search.max_iterations = 1

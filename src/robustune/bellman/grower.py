@@ -18,6 +18,7 @@ from robustune.policies.policy import Law
 from robustune.policies.tree import cell_of
 from robustune.problem import Problem
 from robustune.problem.loop import ClosedLoop
+from robustune.problem.settling import loops_at
 from robustune.sweeps import Horizon, rollout
 
 _SHARES = 1, 0.5, 0.2, 0.05  # of Newton's step
@@ -32,6 +33,7 @@ class Grower:
         self.starts, self.weights = problem._objective.starts, problem._objective.weights
         self.size = len(self.first.origin)
         self.spread = np.ones(self.size)  # the unit of each output, in a `Node`
+        self.regulator: np.ndarray | None = None  # a piece that the cell at the origin must have
         self._sweeps: dict[int, Sweep] = {}
 
     def root(self, tree: Tree) -> Node:
@@ -68,6 +70,10 @@ class Grower:
     ) -> Node:
         """After one round of cuts, merges, a step and replacements, on runs of so many steps."""
         planned = reshaped(root, self.wishes(seen := self.surveyed(root, steps)), cells, oblique)
+        if self.regulator is not None:
+            root = root.copy()
+            for home in root.home, planned.home:
+                home.piece, home.step = self.regulator, 0.0
         trials = [planned.copy(share) for share in _SHARES] + [root]
         root = min(trials, key=lambda trial: self.costs(trial, steps).sum())
         return self._replaced(root, steps, seen, tries, rng)
@@ -94,6 +100,7 @@ class Grower:
         root, wishes = root.copy(), self.wishes(found)
         costs, own = self.costs(root, steps), root.shared_out(wishes._replace(weight=found.start))
         cells = [cell for cell in own if len(own[cell].e) > 1]
+        cells = [cell for cell in cells if self.regulator is None or cell is not root.home]
         scale = np.where(np.ptp(found.u, axis=0) > 0, found.u.std(axis=0), 1)
         for i in rng.integers(len(cells), size=tries) if cells else ():
             cell, (e, _, starts) = cells[i], own[cells[i]]
@@ -135,3 +142,16 @@ class Grower:
             return rollout(at(loop, x), horizon, jnp.ones(()))[0]
 
         return self.stage.each(data, total, params, self.law)
+
+
+def is_regulator(problem: Problem) -> bool:
+    """Whether it is the tree's gains that make the loops stable.
+
+    Runs that rest tell nothing of those gains, so steps and replacements would let them decay.
+    """
+    places = problem._parameters.places()
+    if "K" not in places or not (theta := problem.theta)[places["K"]].any():
+        return False
+    idle = np.where(np.isin(range(len(theta)), places["K"]), 0, theta)
+    held, loose = (loops_at(problem._objective, x, 1024).stable.all() for x in (theta, idle))
+    return bool(held and not loose)

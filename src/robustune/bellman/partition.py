@@ -51,6 +51,11 @@ class Node:
         low, high = self.sides
         return low.shared_out(wishes.taken(~upper)) | high.shared_out(wishes.taken(upper))
 
+    @property
+    def home(self) -> Node:
+        """The cell that holds the origin."""
+        return self if self.plane is None else self.sides[int(self.plane[-1] <= 0)].home
+
     def tables(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The cuts, branches and pieces, as `policies.Tree` has them."""
         cuts, cells = [node for node in self.walk() if node.sides], self.cells
