@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import signal
 
 import robustune as rt
 from robustune import requirements as req
@@ -115,6 +116,16 @@ def test_figures_of_poles_and_frequency():
     ]
     found = figures(rt.Plant.from_system(G), TransferFunction(C.num[0][0], C.den[0][0]), asked)
     assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_weight_in_any_form():
+    ratio = [1, 2], [3, 0.1]
+    forms = ratio, signal.lti(*ratio).to_ss(), lambda s: complex(s + 2) / (3 * s + 0.1)
+    forms += signal.dlti(*ratio, dt=0.1), control.tf(*ratio, 0.1)
+    asked = [req.Sensitivity(1, weight=weight) for weight in forms]
+    found = figures(rt.Plant.from_system(G).sampled(0.1), PID(1, 0.3, 0, tf=0), asked)
+    assert_allclose(found, found[[0, 0, 0, 4, 4]])
+    assert not np.isclose(found[0], found[4])
 
 
 def unequal():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import solve_discrete_lyapunov
 from scipy.optimize import brentq, minimize
 
 import robustune as rt
@@ -193,6 +194,27 @@ def test_the_worst_case_of_a_nonlinear_family_matches_slsqp():
     result = tuned(plants=plants, starts=starts, combine="worst", **shared)
     assert result.converged
     assert_allclose(result.cost, expected.fun, rtol=1e-7)
+
+
+def test_a_ridge_with_flat_directions_takes_few_steps():
+    """Two or three runs tie at the answer, too few to fix all 15 gains firmly."""
+    random = np.random.default_rng(0)
+    A = 0.95 * np.linalg.qr(random.normal(size=(5, 5)))[0] + 0.01 * random.normal(size=(3, 5, 5))
+    B, starts = random.normal(size=(5, 3)) / 2, random.normal(size=(3, 5))
+
+    def costs(z):
+        K = z[:15].reshape(3, 5)
+        P = [solve_discrete_lyapunov((a - B @ K).T, np.eye(5) + K.T @ K) for a in A]
+        return np.einsum("si,pij,sj->ps", starts, P, starts).ravel()
+
+    plants, cost = [rt.Plant.linear(a, B, dt=1) for a in A], rt.costs.Quadratic(1, 1)
+    policy = Linear(np.zeros((3, 5)))
+    result = tuned(plants=plants, policy=policy, cost=cost, starts=starts, combine="worst")
+    below = {"type": "ineq", "fun": lambda z: z[15] - costs(z)}
+    first = np.append(1.01 * result.policy.K, result.cost)
+    expected = minimize(lambda z: z[15], first, constraints=below, tol=1e-12)
+    assert result.converged and result.iterations < 150
+    assert_allclose([result.cost, costs(result.policy.K.ravel()).max()], expected.fun, rtol=1e-7)
 
 
 def test_model_following_places_the_poles():

@@ -102,6 +102,12 @@ STEP = {"scenarios": rt.Scenario(reference=1), "duration": 10}
         (dict, "nothing to tune for"),
         (lambda: {"requirements": [req.Overshoot]}, r"requirements\[0\] is"),
         (lambda: {"requirements": req.Overshoot(-1)}, "Overshoot's limit is -1"),
+        (lambda: {"requirements": req.PhaseMargin(200)}, "below 180°"),
+        (lambda: {"requirements": req.DiskMargin(6)}, "below 2"),
+        (lambda: {"requirements": req.PeakInput([1, 2])}, "a requirement for each"),
+        (lambda: {"requirements": req.Envelope(np.ones(3), 0, 1)}, "signal is"),
+        (lambda: {"requirements": req.Sensitivity(1, weight=([1], [0]))}, "may be zero"),
+        (lambda: {"requirements": req.Sensitivity(1, weight=lambda s: [s, s])}, "one number at"),
         (lambda: {"requirements": req.Overshoot(5)}, "needs a scenario with a step"),
         (
             lambda: {"requirements": req.RecoveryTime(5), **STEP},

@@ -146,3 +146,29 @@ def test_input_as_people_type_it():
         scalar(0, plants=(plant, rt.Plant.linear(1, 1, dt=0.1)), policy=policy, cost=cost)
     )
     assert_allclose([result.policy.K.item(), result.cost / 2], [0.618034, 1.618034], atol=1e-6)
+
+
+@pytest.mark.parametrize("limit", [np.inf, 0.9])
+def test_restarts_find_the_deeper_well(limit):
+    problem = rt.Problem(
+        plants=rt.Plant.linear(0.5, 1, dt=1),
+        policy=rt.policies.Function(lambda t, y, r, p: p, np.ones(1)),
+        cost=lambda s: (s.u[0] ** 2 - 1) ** 2 + 0.3 * s.u[0] + 1,
+        constraints=[rt.constraints.Path(lambda s: s.u, low=-limit, high=limit)] * (limit < 1),
+        starts=[[0]],
+        duration=5,
+    )
+    wells = np.clip(np.sort(np.roots([4, 0, -4, 0.3]).real), -limit, limit)
+    assert_allclose(rt.tune(problem).policy.params, wells[2])
+    result = rt.tune(problem, restarts=4)
+    assert result.converged
+    assert_allclose(result.policy.params, wells[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"tolerance": 10}, "below 1"), ({"method": ["newton"]}, "one of"), ({"seed": -1}, "seed")],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        rt.tune(scalar(0.5), **options)

@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from robustune.algebra.systems import System
 from robustune.problem.batch import Batch, Trajectory
 from robustune.problem.equilibria import equilibria, idle_states
+from robustune.problem.open_loop import in_line
 from robustune.problem.scenario import Cases
 
 
@@ -33,12 +34,9 @@ class Local(NamedTuple):
     error_p: Any = None
 
     def closed(self) -> np.ndarray:
-        return closed_loop(self.plant, self.controller)
-
-
-def closed_loop(P: System, K: System) -> np.ndarray:
-    """The A of the whole loop."""
-    return np.block([[P.A - P.B @ K.D @ P.C, -P.B @ K.C], [K.B @ P.C, K.A]])
+        """The A of the whole loop."""
+        P, K = self.plant, self.controller
+        return np.block([[P.A - P.B @ K.D @ P.C, -P.B @ K.C], [K.B @ P.C, K.A]])
 
 
 def local_at(batch: Batch, theta: np.ndarray, held: Cases, z: np.ndarray) -> Local:
@@ -134,7 +132,7 @@ def _about(own: Trajectory, theta: Array, z: Array) -> tuple[Array, Array, Array
 
     def plant(given: Array) -> Array:
         state = state_of(given[:n])
-        following = model.realigned(model.step(k, t, state, given[n:], loop.w(k)))
+        following = in_line(model, t, state, given[n:], loop.w(k))
         return jnp.append(ravel_pytree(following)[0], model.observe(t, state, loop.w(k)))
 
     def jacobian(fn: Callable[[Array], Array], x: Array) -> Array:

@@ -144,7 +144,7 @@ class GainMargin(_Margin):
 class PhaseMargin(_Margin):
     """Degrees of lead or lag that any one input may take."""
 
-    title, unit, notice = "Phase margin", "°", 0.05
+    title, unit, notice, most = "Phase margin", "°", 0.05, 180
 
     def _along(self, polar: np.ndarray, omega: np.ndarray) -> np.ndarray:
         return jets.magnitude(polar.imag) / math.radians(self.limit)
@@ -172,6 +172,7 @@ class DiskMargin(InFrequency):
     """α, below 2: gain and phase at any one input may change by (1 + δ/2) / (1 - δ/2) for |δ| < α."""
 
     title, at_least, peaks = "Disk margin", True, True
+    most = 2
 
     def _imbalance(self, spectrum: Spectrum) -> np.ndarray:
         return jets.magnitude(jets.plus(spectrum.Si.diagonal(0, -2, -1), -0.5))
@@ -192,7 +193,8 @@ class Sensitivity(InFrequency):
         limit: As a gain, not in decibels.
         of: "S" for (I + PK)⁻¹, "T" for I - S, "KS" or "PS"; "Si" or "Ti" for those at the plant's
             input; or "L" for the open loop KP.
-        weight: A function of s = jω, or the numerator and denominator of one.
+        weight: A function of s = jω, the numerator and denominator of one, or a system from
+            python-control or `scipy.signal`.
         band: `(low, high)` in rad/s, where None is no end.
     """
 
@@ -212,12 +214,8 @@ class Sensitivity(InFrequency):
             if not max(low, 0) < high or -math.inf < low < 0:
                 raise ValueError(f"band is {self.band}, but it needs 0 ≤ low < high, in rad/s.")
             self._set("band", (max(float(low), 0.0), float(high)))
-        if isinstance(self.weight, tuple | list) and len(self.weight) == 2:
-            self._set("weight", tuple(inputs.array(p, "weight").reshape(-1) for p in self.weight))
-        elif self.weight is not None and not callable(self.weight):
-            raise TypeError(
-                f"weight is {self.weight!r}, but it must be a function of s, or (numerator, denominator)."
-            )
+        if self.weight is not None:
+            self._set("weight", _weight(self.weight))
 
     @property
     def title(self) -> str:  # type: ignore[override]
@@ -237,13 +235,10 @@ class Sensitivity(InFrequency):
         """|weight| within the band, and 0 outside it."""
         low, high = self.band or (0, math.inf)
         inside = (omega >= low) & (omega <= high)
-        s, weight, sizes = 1j * omega[inside], self.weight, np.zeros(len(omega))
-        if isinstance(weight, tuple):
-            sizes[inside] = abs(np.polyval(weight[0], s) / np.polyval(weight[1], s))
-        elif dt := getattr(weight, "dt", 0):  # a discrete python-control system
-            sizes[inside] = abs(weight(np.exp(s * dt)))
-        else:
-            sizes[inside] = 1 if weight is None else abs(np.ravel(weight(s)))
+        sizes = np.zeros(len(omega))
+        sizes[inside] = (
+            1 if self.weight is None else abs(_response(self.weight, 1j * omega[inside]))
+        )
         if not np.isfinite(sizes).all():
             raise ValueError(
                 f"The weight is not finite at {omega[~np.isfinite(sizes)][0]:g} rad/s."
@@ -274,6 +269,40 @@ class Sensitivity(InFrequency):
         if isinstance(self.weight, tuple):
             omega = np.union1d(omega, abs(np.roots(self.weight[1])))
         return _peaks(curve, omega[(omega >= first) & (omega <= last)])
+
+
+def _weight(given: Any) -> Any:
+    """A function, or its numerator and denominator in s."""
+    if type(given).__module__.startswith("scipy.signal"):
+        own = given.to_tf()
+        if own.dt:
+            return lambda s: _response((own.num, own.den), np.exp(s * own.dt))
+        given = own.num, own.den
+    if callable(given):
+        return given
+    if not (isinstance(given, tuple | list) and len(given) == 2):
+        raise TypeError(
+            f"weight is {given!r}, but it must be a function of s, a system, or (numerator, "
+            "denominator). A constant weight belongs in the limit."
+        )
+    ratio = tuple(inputs.array(p, "weight").reshape(-1) for p in given)
+    if not (ratio[0].any() and ratio[1].any()):
+        raise ValueError(f"weight is {given!r}, but neither polynomial may be zero.")
+    return ratio
+
+
+def _response(weight: Any, s: np.ndarray) -> np.ndarray:
+    if isinstance(weight, tuple):
+        return np.polyval(weight[0], s) / np.polyval(weight[1], s)
+    if dt := getattr(weight, "dt", 0):  # a discrete python-control system
+        s = np.exp(s * dt)
+    try:
+        values = np.asarray(weight(s))
+    except (TypeError, ValueError):  # it was written for one number, with `if` or `math`
+        values = np.array([weight(one) for one in s.tolist()])
+    if values.size not in (1, len(s)):
+        raise ValueError("A weight must give one number at each frequency, to serve every channel.")
+    return values.ravel()
 
 
 def _peaks(

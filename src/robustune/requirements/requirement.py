@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, NamedTuple, Self
@@ -124,7 +125,7 @@ class Requirement:
 
     def __repr__(self) -> str:
         parts = [
-            f"{field.name}={getattr(value, '__name__', None) or repr(np.asarray(value).tolist())}"
+            f"{field.name}={getattr(value, '__name__', None) or repr(_listed(value))}"
             for field in sorted(fields(self), key=lambda field: bool(field.kw_only))
             if (value := getattr(self, field.name)) is not field.default
         ]
@@ -137,15 +138,30 @@ class Limited(Requirement):
 
     limit: float
     may_be_zero: ClassVar[bool] = False
+    most: ClassVar[float] = math.inf  # which no loop's figure reaches
 
     def __post_init__(self) -> None:
         super().__post_init__()
         name = f"{type(self).__name__}'s limit"
+        if np.size(self.limit) > 1:
+            raise ValueError(
+                f"{name} is {self.limit!r}, but it must be one number. Give a requirement for each."
+            )
         self._set("limit", inputs.number(self.limit, name, positive=not self.may_be_zero))
+        if self.limit >= self.most:
+            raise ValueError(
+                f"{name} is {self.limit:g}, but it must be below {self.most:g}{self.unit}."
+            )
 
     @property
     def bound(self) -> float:
         return self.limit
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [*map(_listed, value)]
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def choices(given: Any, name: str) -> tuple[Any, ...] | None:

@@ -41,6 +41,11 @@ class Runs(NamedTuple):
     def taken(self, rows: np.ndarray) -> Runs:
         return Runs(*(column[rows] for column in self))
 
+    def compact(self) -> Runs:
+        """With one row, if all are the same."""
+        same = all((column == column[:1]).all() for column in self)
+        return self.taken(np.zeros(1, int)) if same else self
+
     @property
     def stepping(self) -> Window:
         """From the step until a later disturbance."""
@@ -65,6 +70,8 @@ class Corridor(NamedTuple):
     def excess(self, v: np.ndarray) -> np.ndarray:
         """NaN, which a diverged run ends in, is infinitely far outside."""
         outside = np.maximum(v - self.high, self.low - v) / self.scale
+        if not np.isnan(outside.max()):
+            return outside
         watched = np.isfinite(self.low) | np.isfinite(self.high)
         return np.where(watched, np.where(np.isnan(outside), np.inf, outside), -np.inf)
 
@@ -325,7 +332,7 @@ class Envelope(Between):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not callable(self.signal) and self.signal not in ("y", "u", "e"):
+        if not callable(self.signal) and str(self.signal) not in ("y", "u", "e"):
             raise ValueError(
                 f"signal is {self.signal!r}, but it must be 'y', 'u', 'e' or a function such as "
                 "lambda s: s.x[0]."

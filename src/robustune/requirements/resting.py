@@ -43,12 +43,7 @@ class PoleDecay(OnPoles):
 class PoleDamping(OnPoles):
     """Every mode has at least this damping ratio."""
 
-    title, at_least = "Pole damping", True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.limit >= 1:
-            raise ValueError(f"PoleDamping's limit is {self.limit:g}, but a ratio must be below 1.")
+    title, at_least, most = "Pole damping", True, 1
 
     def figures(self, s: np.ndarray) -> np.ndarray:
         return jets.over(-s.real, jets.magnitude(s))

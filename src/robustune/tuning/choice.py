@@ -17,7 +17,7 @@ _METHODS: dict[str, type[methods.Method]] = {
 
 def chosen(name: str, objective: Objective) -> tuple[str, type[methods.Method]]:
     name = _suited(objective) if name == "auto" else name
-    if name not in _METHODS:
+    if not isinstance(name, str) or name not in _METHODS:
         raise ValueError(f"method is {name!r}, but it must be 'auto' or one of {list(_METHODS)}.")
     if name.startswith("block") and not objective.blockwise:
         raise ValueError(

@@ -13,6 +13,7 @@ import numpy as np
 from robustune.problem import Problem
 from robustune.problem.judging.report import Report
 from robustune.tuning.minimax import FEASIBLE, Minimax, Sample
+from robustune.tuning.restarts import near
 from robustune.tuning.result import Binding, Iteration
 from robustune.tuning.ridge import Ridge
 from robustune.tuning.run import Run, Verdict
@@ -74,13 +75,7 @@ class Goals:
             yield self._near(self.best.theta if self.best and tried % 2 else firsts[-1])
 
     def _near(self, theta: np.ndarray) -> np.ndarray:
-        size = (np.sqrt((theta**2).mean()) or 1.0) * 10 ** self.random.uniform(-1, 0.5)
-        noise, objective = self.random.normal(size=len(theta)), self.problem._objective
-        return np.clip(
-            np.where(theta, theta * np.exp(0.5 * noise), size * noise),
-            objective.low,
-            objective.high,
-        )
+        return near(theta, self.problem._objective, self.random)
 
     def _attempt(self, theta: np.ndarray) -> None:
         """Search on grids, check exactly, and refine the grids until the two agree."""

@@ -61,7 +61,12 @@ class ByMultipliers(ByRollouts):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem._objective, problem.steps)
         self.problem, self.judge, self.multipliers = problem, problem._judge, Multipliers(problem)
-        self._report: Report | None = None  # of the verdict, unless the run was interrupted
+        self._reports: dict[bytes, Report] = {}
+
+    def _judged(self, theta: np.ndarray) -> Report:
+        if (key := theta.tobytes()) not in self._reports:
+            self._reports = {key: self.judge.report(self.judge.rest(theta))}
+        return self._reports[key]
 
     def tuned(self, run: Run, theta: np.ndarray) -> Verdict:
         judge, run.leader = self.judge, lambda: run.latest
@@ -69,8 +74,7 @@ class ByMultipliers(ByRollouts):
             verdict = self.multipliers.tuned(run, theta)
         except OutOfIterations:
             verdict = Verdict(run.latest, self.multipliers.steps, False, Stop.BUDGET.value)
-        self._report = judge.report(judge.rest(verdict.theta))
-        if not (failures := self._report.failures):
+        if not (failures := self._judged(verdict.theta).failures):
             return verdict
         worst = failures[0]
         name = next(d.name for d in judge.demands if d.requirement is worst.requirement)
@@ -81,8 +85,7 @@ class ByMultipliers(ByRollouts):
         return verdict._replace(converged=False, status=status)
 
     def evidence(self, verdict: Verdict) -> Evidence:
-        plain, judge = super().evidence(verdict), self.judge
-        report, self._report = self._report or judge.report(judge.rest(verdict.theta)), None
+        plain, report = super().evidence(verdict), self._judged(verdict.theta)
         found = iter(self.multipliers.each())
         each = tuple(None if own.penalty else next(found) for own in self.problem.constraints)
         return _with(plain, dataclasses.replace(report, costs=plain.costs), multipliers=each)

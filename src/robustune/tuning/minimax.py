@@ -208,6 +208,7 @@ class Minimax:
 
     def _bend(self, here: Sample, there: Sample, step: Step) -> np.ndarray:
         """The change in the Lagrangian's gradient, in the units of z."""
+        assert self.metric is not None
         change = np.zeros(len(here.theta))
         for before, after, (active, multipliers) in zip(
             here[1:], there[1:], step.active, strict=True

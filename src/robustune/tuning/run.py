@@ -48,13 +48,19 @@ class Run(Progress):
         self.derivatives = Derivatives()
         self.leader: Callable[[], np.ndarray] | None = None  # if the least cost is not the best
         self.state: dict[str, Any] = {}  # what a checkpoint keeps beside θ
+        self.incumbent: dict[str, Any] = {}  # the same, and "theta", of the best earlier start
         self.after_each: Callable[[], None] = lambda: None
         self._confirms = True
 
     @property
-    def so_far(self) -> np.ndarray:
-        """The best θ."""
-        return self.leader() if self.leader else self.best.theta if self.best else self.latest
+    def so_far(self) -> dict[str, Any]:
+        """The best "theta", and the state that goes with it."""
+        theta = self.leader() if self.leader else self.best.theta if self.best else self.latest
+        return self.incumbent or self.state | {"theta": theta}
+
+    def penalty_at(self, theta: np.ndarray) -> float:
+        """What it minimises beside the cost."""
+        return 0.0
 
     @contextlib.contextmanager
     def for_a_start(self) -> Iterator[None]:

@@ -214,7 +214,8 @@ def _polished(method: Method, here: Point) -> Point:
     if not method.sees_curvature or not here.free.any():
         return here
     trial = method.landscape.clipped(here.theta + method.step())
-    if method.landscape.value(trial) > here.value + 30 * ROUNDING * abs(here.value):
+    noise = 1000 if method.order == 2 else 30  # with a Hessian, the gradient has the last word
+    if method.landscape.value(trial) > here.value + noise * ROUNDING * abs(here.value):
         return here
     there = method.landscape.point(trial, order=1)._replace(hessian=here.hessian)
     slope = there.gradient * there.free

@@ -30,6 +30,9 @@ class Simpler(Run):
                 "zeros and tune with them."
             )
 
+    def penalty_at(self, theta: np.ndarray) -> float:
+        return self.penalty.at(theta) if self.penalty else 0.0
+
     @property
     def _subspace(self) -> Subspace | None:
         return self.method if isinstance(self.method, Subspace) else None

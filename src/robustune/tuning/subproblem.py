@@ -19,8 +19,6 @@ class Solution(NamedTuple):
 
 def solve(f: np.ndarray, A: np.ndarray, c: np.ndarray, C: np.ndarray) -> Solution | None:
     """By Lawson and Hanson's reduction to non-negative least squares. None if no z fits."""
-    from scipy.optimize import nnls
-
     n, top = A.shape[1], f.max(initial=-math.inf)
     columns = np.zeros((len(f) + len(c), n + 2))
     columns[: len(f), :n], columns[: len(f), n] = -A, math.sqrt(_SPAN)
@@ -31,12 +29,30 @@ def solve(f: np.ndarray, A: np.ndarray, c: np.ndarray, C: np.ndarray) -> Solutio
     if not np.isfinite(sizes).all():
         return None
     columns /= sizes[:, None]
-    try:
-        u, _ = nnls(columns.T, np.eye(1, n + 2, n + 1)[0], maxiter=30 * (n + 10))
-    except RuntimeError:
+    if (u := _nearest(columns)) is None:
         return None
     fit = u @ columns
     if (gap := 1 - fit[-1]) < 1e-9:
         return None
     multipliers = u / sizes / gap
     return Solution(fit[:n] / gap, multipliers[: len(f)], multipliers[len(f) :])
+
+
+def _nearest(rows: np.ndarray) -> np.ndarray | None:
+    """The weights, none negative, that bring the sum of the rows nearest to the last unit vector.
+
+    Few rows of thousands get a weight, so it takes in only those that could still help.
+    """
+    from scipy.optimize import nnls  # slow to import
+
+    size = rows.shape[1]
+    u, target, few = np.zeros(len(rows)), np.eye(1, size, size - 1)[0], 4 * size + 100
+    taken, pull = np.zeros(len(rows), bool), rows[:, -1]
+    while len(rest := np.flatnonzero(~taken & (pull > 1e-15))):
+        taken[rest[np.argpartition(-pull[rest], min(few, len(rest) - 1))[:few]]] = True
+        try:
+            u[taken] = nnls(rows[taken].T, target, maxiter=30 * (size + 8))[0]
+        except RuntimeError:
+            return None
+        pull = rows @ (target - u[taken] @ rows[taken])
+    return u

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.factored import factored
 from robustune.tuning.judged import ByGoals, ByMultipliers
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
+from robustune.tuning.restarts import Restarted
 from robustune.tuning.result import Result
 from robustune.tuning.run import Verdict
 from robustune.tuning.simpler import Simpler
@@ -51,7 +54,7 @@ def tune(
             gradient descent. Four times that with constraints, and 20,000 with requirements.
         restarts: How many random starts follow the given one. A linear-quadratic problem tries 2, and
             each adds half as much again to the default `max_iterations`. One with requirements
-            tries 2 as well, or up to 8 while a hard one fails.
+            tries 2 as well, or up to 8 while a hard one fails. Others try none unless asked.
         l1: Adds `l1 |θ|` for each free parameter, which makes some exactly zero. It is a number, an
             array like `problem.theta`, or a dictionary by name. An infinite weight holds a zero.
         l2: Likewise adds `l2 θ²`.
@@ -75,6 +78,12 @@ def tune(
         raise ValueError(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )
+    if (tolerance := inputs.number(tolerance, "tolerance", positive=True)) >= 1:
+        raise ValueError(f"tolerance is {tolerance:g}, but it is a share of the cost, below 1.")
+    if method != "auto" and not problem.has_cost:
+        raise ValueError(
+            f"method is {method!r}, but the problem has no cost for it to lower. Leave it out."
+        )
     by_default = method == "auto" and subspace is None
     method, kind = chosen(method, objective) if subspace is None else _confined(method, subspace)
     restarts = 0 if subspace and restarts is None else restarts
@@ -84,14 +93,11 @@ def tune(
     budget = budget if max_iterations is None else inputs.count(max_iterations, "max_iterations", 1)
     kept = Checkpoint(checkpoint, "tune", problem=problem, l1=l1, l2=l2)
     theta = np.clip(kept.saved.get("theta", parameters.theta), parameters.low, parameters.high)
-    tolerance = inputs.number(tolerance, "tolerance", positive=True)
     run = Simpler(kind, theta, tolerance, budget, progress)
     run.prefer(problem, l1, l2)
     run.derivatives = Derivatives((8 if kind.order == 2 else 1) * by_default)
     run.state = dict(kept.saved)
-    run.after_each = lambda: (
-        kept.write(**run.state | {"theta": run.so_far}) if kept.is_due else None
-    )
+    run.after_each = lambda: kept.write(**run.so_far) if kept.is_due else None
 
     with np.errstate(all="ignore"):
         try:
@@ -99,15 +105,15 @@ def tune(
                 verdict = plan.tuned(run, theta)
                 evidence = plan.evidence(verdict)
         except KeyboardInterrupt:
-            best, steps = run.so_far, run.best.steps if run.best else problem.steps or 0
-            run.best = None if run.leader else run.best
+            best, steps = run.so_far["theta"], run.best.steps if run.best else problem.steps or 0
+            run.best = None if run.leader or run.incumbent else run.best
             verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
             unknown = Evidence(np.full(len(problem.plants), np.nan))
             evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
     total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
     cost = float(run.best.value if run.best and np.isnan(total) else total)
     remark = _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
-    kept.write(**run.state | {"theta": verdict.theta})
+    kept.write(**run.so_far | {"theta": verdict.theta})
     return Result(
         policy=problem.policy_at(verdict.theta),
         cost=cost,
@@ -135,22 +141,31 @@ def _confined(method: str, subspace: Subspace) -> tuple[str, Any]:
 
 def _planned(problem: Problem, budget: int, restarts: int | None, seed: int) -> tuple[Plan, int]:
     """With its usual number of iterations, from the method's own."""
-    plan: Plan = ByRollouts(problem._objective, problem.steps)
-    if problem._integrator:
-        plan = ByIntegration(problem._objective, problem.steps)
-    if problem._averages:
-        plan = ByAverage(problem._averages)
+    objective = problem._objective
+    summed: Callable[[], Plan] = partial(_rolled_out, problem)
     if quadratics := problem._quadratics or factored(problem):
         tries = 2 if restarts is None else restarts
-        plan, budget = ByLyapunov(quadratics, tries, seed), budget + tries * budget // 2
-    if problem.combine == "sum" and not problem._demands:
-        return plan, budget
-    calm = problem.steps and problem._objective is problem._calm and not problem._integrator
-    if problem.combine == "sum" and problem.has_cost and calm and not problem.requirements:
-        return ByMultipliers(problem), 4 * budget
-    if problem._objective.size > _MOST_FOR_MINIMAX:
-        raise ValueError(
-            f"The policy has {problem._objective.size:,} free parameters, but requirements and "
-            f"combine='worst' allow {_MOST_FOR_MINIMAX:,}. Use a summed cost, with constraints."
-        )
-    return ByGoals(problem, plan if problem.has_cost else None, restarts, seed), 20_000
+        summed, budget = partial(ByLyapunov, quadratics, tries, seed), budget + tries * budget // 2
+    calm = problem.steps and objective is problem._calm and not problem._integrator
+    if (
+        problem.combine == "worst"
+        or problem.requirements
+        or (problem._demands and not (calm and problem.has_cost))
+    ):
+        if objective.size > _MOST_FOR_MINIMAX:
+            raise ValueError(
+                f"The policy has {objective.size:,} free parameters, but requirements and "
+                f"combine='worst' allow {_MOST_FOR_MINIMAX:,}. Use a summed cost, with constraints."
+            )
+        return ByGoals(problem, summed() if problem.has_cost else None, restarts, seed), 20_000
+    if problem._demands:
+        summed, budget = partial(ByMultipliers, problem), 4 * budget
+    if quadratics or not restarts:
+        return summed(), budget
+    return Restarted(summed, objective, restarts, seed), (1 + restarts) * budget
+
+
+def _rolled_out(problem: Problem) -> Plan:
+    if problem._averages:
+        return ByAverage(problem._averages)
+    return (ByIntegration if problem._integrator else ByRollouts)(problem._objective, problem.steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -181,34 +181,30 @@ class Responses:
         return self.dt * max((np.flatnonzero(x).max(initial=0) for x in changes), default=0)
 
     def watches(self, clock: Clock) -> list[Watch]:
-        found, t = [], clock.t
-        for demand, rows in zip(self.demands, self.rows, strict=True):
-            own, probe = demand.requirement, self._probes[self._key(demand)]
-            ends = self._ends[rows] if own.outlasts else np.array([self.duration or np.inf])
-            last = np.minimum(ends / clock.h, clock.steps).round()[:, None, None]
-            k = np.arange(count := int(last.max()) + 1)[:, None]
-            low, high, scale = own.corridor(
-                self.runs.taken(rows), t[:count], probe.fn.size, demand.name
+        return [self._watch(*pair, clock) for pair in zip(self.demands, self.rows, strict=True)]
+
+    def _watch(self, demand: Demand, rows: np.ndarray, clock: Clock) -> Watch:
+        own, probe, t = demand.requirement, self._probes[self._key(demand)], clock.t
+        ends = self._ends[rows] if own.outlasts else np.array([self.duration or np.inf])
+        last = np.minimum(ends / clock.h, clock.steps).round()[:, None, None]
+        last = last[:1] if (last == last[0]).all() else last
+        k = np.arange(count := int(last.max()) + 1)[:, None]
+        runs = self.runs.taken(rows).compact()
+        low, high, scale = own.corridor(runs, t[:count], probe.fn.size, demand.name)
+        on = k == last if own.terminal else k < last + (not probe.reads_input)
+        rest = (0, 0), (0, len(t) - count), (0, 0)
+        low, high = (
+            np.pad(np.where(on, x, blank), rest, constant_values=blank)
+            for x, blank in ((low, -np.inf), (high, np.inf))
+        )
+        if not (np.isfinite(low) | np.isfinite(high)).any(axis=(1, 2)).all():
+            raise ValueError(
+                f"{demand.name} limits nothing: a scenario ends, or its next step or disturbance "
+                "comes, before there is anything to check."
             )
-            on, rest = (
-                k == last if own.terminal else k < last + (not probe.reads_input),
-                len(t) - count,
-            )
-            low, high = (
-                np.pad(np.where(on, x, blank), ((0, 0), (0, rest), (0, 0)), constant_values=blank)
-                for x, blank in ((low, -np.inf), (high, np.inf))
-            )
-            sides = low, high, scale
-            corridor = Corridor(
-                *(np.broadcast_to(x, (len(rows), len(t), probe.fn.size)) for x in sides)
-            )
-            if not (np.isfinite(corridor.low) | np.isfinite(corridor.high)).any(axis=(1, 2)).all():
-                raise ValueError(
-                    f"{demand.name} limits nothing: a scenario ends, or its next step or disturbance "
-                    "comes, before there is anything to check."
-                )
-            found.append(Watch(demand, rows, self.channels[self._key(demand)], corridor))
-        return found
+        shape = len(rows), len(t), probe.fn.size
+        corridor = Corridor(*(np.broadcast_to(x, shape) for x in (low, high, scale)))
+        return Watch(demand, rows, self.channels[self._key(demand)], corridor)
 
     def record(self, theta: np.ndarray, clock: Clock) -> np.ndarray:
         """Shape (runs, times, channels)."""
@@ -247,15 +243,27 @@ class Responses:
         return clock, record
 
     def measure(self, clock: Clock, record: np.ndarray, figures: Figures) -> None:
-        for demand, rows, channels, corridor in self.watches(clock):
-            own, runs, v = demand.requirement, self.runs.taken(rows), record[rows, :, channels]
-            v = v if self.dt else _with_tops(v)
-            found = own.measure(runs, clock.t, v, corridor)
-            v = own.scaled(v[None], v[None], runs.recovering.holds(clock.t))[0][0]
-            figures.beyond[demand.number] = corridor.excess(v).max()
+        t = clock.t
+        figures.beyond[[demand.number for demand in self.demands]] = -np.inf
+        for demand, rows, channels, corridor in self._in_handfuls(clock):
+            own, v = demand.requirement, record[rows, :, channels]
+            runs, v = self.runs.taken(rows).compact(), v if self.dt else _with_tops(v)
+            found = own.measure(runs, t, v, corridor)
+            v = own.scaled(v[None], v[None], runs.recovering.holds(t))[0][0]
+            worst = max(figures.beyond[demand.number], corridor.excess(v).max())
+            figures.beyond[demand.number] = worst
             for row, value, when in zip(rows.tolist(), *found, strict=True):
                 plant, scenario = divmod(row, self.cases.total)
                 figures.note(demand, plant, scenario, value, when)
+
+    def _in_handfuls(self, clock: Clock) -> Iterator[Watch]:
+        """Each of so few runs that their record fits the processor's cache."""
+        for watch in self.watches(clock):
+            most = 1 + 2**15 // watch.corridor.low[0].size
+            for first in range(0, len(watch.rows), most):
+                some = slice(first, first + most)
+                corridor = Corridor(*(side[some] for side in watch.corridor))
+                yield watch._replace(rows=watch.rows[some], corridor=corridor)
 
     def refine(self, theta: np.ndarray, poles: np.ndarray, least: float) -> None:
         """Fit the search's clock to this loop, and give each sample near a peak a span of its own."""
