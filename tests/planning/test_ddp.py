@@ -72,6 +72,8 @@ def test_the_swing_up_and_its_gains(backend):
     assert_allclose(result.gains[-1], [[9.637054, 2.490313]], rtol=1e-4)
     assert result.iterations == len(result.history) < 10
     assert result.history[-1].cost == pytest.approx(result.cost, rel=1e-14)
+    again = ddp(example.swing_up(), guess=run)
+    assert_allclose(again.cost, result.cost)
     assert result.status == "converged" and result.stable is None and "Converged" in repr(result)
 
 
@@ -207,6 +209,15 @@ def test_an_affine_policy_on_one_trajectory_gets_the_feedback_gains():
     assert_allclose(result.policy.K, plain.gains, atol=1e-8)
     assert_allclose(result.gains, plain.gains, atol=1e-8)
     assert_allclose(problem.evaluate(theta_of(problem, result), order=0).value, plain.cost)
+
+
+def test_problems_that_share_their_code_keep_their_own_offsets():
+    for y0 in ([1, 2, 3], [0, -1, 0]):
+        policy = Linear(np.ones((STEPS, 2, 3)), u0=np.zeros((STEPS, 2)), y0=y0).free("u0")
+        result = ddp(linear(policy=policy))
+        run = result.trajectory()
+        law = result.policy.u0 - (result.policy.K @ (run.x[:-1] - y0)[..., None])[..., 0]
+        assert_allclose(law, ddp(linear()).policy.u, atol=1e-8)
 
 
 def test_limits_bounds_and_fixed_entries_match_bounded_least_squares(backend):

@@ -1,3 +1,4 @@
+import copy
 import functools
 import runpy
 from pathlib import Path
@@ -76,6 +77,43 @@ def test_own_inputs_after_the_shared_ones_and_then_a_tuned_gain():
     assert_allclose(mpc.last.cost, wanted.fun, rtol=1e-9)
     assert_allclose(mpc.last.gain[0], wanted.x[5:], rtol=1e-3)
     assert_allclose(mpc.last.inputs[:, :3, 0], wanted.x[[[0, 1, 2], [0, 3, 4]]], atol=1e-4)
+
+
+def test_models_that_part_match_a_direct_search_under_limits_and_constraints():
+    plants = [MASSES[0], MASS.with_delay(0.1), MASSES[1]]
+    rule = Path_(lambda s: s.x[1], low=-0.3)
+    options = {"limits": (-1.2, 1), "constraints": rule, "weights": [3, 1, 1], "terminal": None}
+    mpc = MPC(plants, Quadratic([9, 1], 0.1), horizon=0.6, shared=0.2, **options)
+    mpc.step([1, 0])
+
+    def runs(p):
+        u = np.hstack([np.tile(p[:2], (3, 1)), p[2:].reshape(3, 4)])
+        x, felt = [np.tile([1.0, 0], (3, 1))], np.array([0.6 * u[0], [0, *u[1, :-1]], 1.5 * u[2]])
+        for push in felt.T:
+            x.append(x[-1] @ A.T + np.outer(push, B))
+        return u, np.array(x)
+
+    def cost(p):
+        u, x = runs(p)
+        return ((x[:-1] ** 2 @ [9, 1]).sum(0) + 0.1 * (u**2).sum(1)) @ [0.6, 0.2, 0.2]
+
+    kept = {"type": "ineq", "fun": lambda p: runs(p)[1][..., 1].ravel() + 0.3}
+    wanted = minimize(cost, np.zeros(14), bounds=[(-1.2, 1)] * 14, constraints=kept, tol=1e-13)
+    assert mpc.last.converged and mpc.last.inputs.min() == -1.2
+    assert_allclose(mpc.last.states[2][:, 1].min(), -0.3, atol=1e-8)
+    assert_allclose(mpc.last.cost, wanted.fun, rtol=1e-8)
+    assert_allclose(mpc.last.inputs[..., 0], runs(wanted.x)[0], atol=1e-4)
+
+
+def test_controllers_that_share_their_code_keep_their_own_numbers():
+    first = limited().fresh()
+    other = MPC(MASSES[::-1], Quadratic(2, 0.2), horizon=0.6, limits=(-9, 9), weights=[1, 3])
+    wanted = minimize(
+        lambda us: planned_cost([0.9, -0.3], lambda i, k, x: us[k], (0.75, 0.25)), np.zeros(6)
+    )
+    assert other.step([0.9, -0.3]) < -1 == copy.deepcopy(first).step([0.9, -0.3])
+    assert_allclose(other.last.cost, 2 * wanted.fun, rtol=1e-8)
+    assert first.last is None
 
 
 def test_a_gain_alone_is_tuned_to_the_regulators():

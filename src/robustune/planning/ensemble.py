@@ -40,6 +40,12 @@ class Ensemble:
     steps: int
     parameters: int = 0
     bilinear: bool = False  # whether the choices include gains
+    # If given, v is a row of inputs. All use the first before this step, and each its own from then on.
+    parting: int | None = None
+
+    @staticmethod
+    def of(course: Course, steps: int) -> Ensemble:
+        return Ensemble(course.loops, [Group(lambda _: course, None, 1, course.lines)], steps)
 
     @property
     def states(self) -> int:
@@ -104,14 +110,16 @@ class Ensemble:
         return joined([cost for cost, _ in ends]), joined([watched for _, watched in ends])
 
 
-def over_steps(step: Callable[..., Any], first: Any, rows: Any, reverse: bool = False) -> Any:
-    """`lax.scan` of `step(k, carry, row)`. A table of the numbers k would get the loop unrolled."""
+def over_steps(
+    step: Callable[..., Any], first: Any, rows: Any, reverse: bool = False, begin: int = 0
+) -> Any:
+    """`lax.scan` of `step(k, carry, row)`, from k = `begin`. A table of k would get the loop unrolled."""
 
     def counted(carry: tuple[Array, Any], row: Any) -> Any:
         following, result = step(*carry, row)
         return (carry[0] + (-1 if reverse else 1), following), result
 
-    k = jnp.int64(len(jax.tree.leaves(rows)[0]) - 1 if reverse else 0)
+    k = jnp.int64(begin + (len(jax.tree.leaves(rows)[0]) - 1) * reverse)
     (_, last), results = lax.scan(counted, (k, first), rows, reverse=reverse)
     return last, results
 

@@ -37,6 +37,11 @@ class Horizon:
         return self.nu * self.ny if self.free < self.steps else 0
 
     @property
+    def parting(self) -> int | None:
+        """The step from which nothing links the models, if there is one."""
+        return self.shared if self.branches > 1 and not self.parameters else None
+
+    @property
     def used(self) -> np.ndarray:
         """Which choices act, with shape (steps, branches, 1)."""
         k, branch = np.ogrid[: self.steps, : self.branches]

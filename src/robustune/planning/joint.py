@@ -42,8 +42,14 @@ def end_value(ensemble: Ensemble, S: Array, pull: Pull) -> Quadratic:
         )
 
     parts = ensemble.each(one, ensemble.split(S), *map(ensemble.shared_out, pull[1:3]))
-    hessian = jnp.zeros((len(S), len(S)))
-    for part, places in zip(parts, ensemble.split(np.arange(len(S))), strict=True):
+    return side_by_side(ensemble, parts)
+
+
+def side_by_side(ensemble: Ensemble, parts: Sequence[Any]) -> Quadratic:
+    """The sum of the trajectories' own quadratics, as `Ensemble.each` gives them."""
+    size = ensemble.states + ensemble.parameters
+    hessian = jnp.zeros((size, size))
+    for part, places in zip(parts, ensemble.split(np.arange(size)), strict=True):
         hessian = _with_blocks(hessian, places, part.hessian)
     gradient = jnp.pad(joined([part.gradient for part in parts]), (0, ensemble.parameters))
     return Quadratic(gradient, hessian)

@@ -133,6 +133,7 @@ class MPC:
         self._program = Receding(
             horizon=span,
             leaves=fleet.leaves,
+            branches=np.eye(span.models, span.branches),
             prior=prior / prior.sum(),
             noise=preparing.covariances(wiring, noise),
             bounds=span.bounds(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 FEASIBLE = 1e-8  # the error allowed in a constraint, as a share of its scale
@@ -16,24 +17,30 @@ class Ranges(NamedTuple):
 
     low: Any
     high: Any
+    sizes: Any  # of each column's limits, or 0; with one row
+    # Each entry's column. Spreading a row through this table keeps the work on a short plan in
+    # loops, where broadcasting would have it written out, at several times the time to compile.
+    columns: Any
 
-    @property
-    def sizes(self) -> Array:
-        """Of each column's limits, or 0."""
-        sides = jnp.stack(self)
-        return jnp.where(jnp.isfinite(sides), abs(sides), 0.0).max((0, 1))
+    @staticmethod
+    def of(low: np.ndarray, high: np.ndarray) -> Ranges:
+        sizes = np.where(np.isfinite([low, high]), np.abs([low, high]), 0.0).max((0, 1))
+        return Ranges(low, high, sizes, np.indices(low.shape)[1])
+
+    def spread(self, row: Array) -> Array:
+        return row.at[self.columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class Prices(NamedTuple):
     multipliers: Array  # λ, shaped as the ranges are
-    stiffness: Array  # ρ, for each column
-    scale: Array  # that each column's error is a share of: the size of its limits, or else 1
+    stiffness: Array  # ρ, likewise; it is the same down each column
+    scale: Array  # that each error is a share of: the size of its limits, or else 1
     hardening: Array  # how much ρ has grown
     last_error: Array  # when λ last changed
 
     @staticmethod
     def of(multipliers: Array, hardening: Array) -> Prices:
-        ones = jnp.ones(multipliers.shape[1])
+        ones = jnp.ones_like(multipliers)
         return Prices(multipliers, ones, ones, hardening, jnp.float64(jnp.inf))
 
     def scaled(self, ranges: Ranges, watched: Array, cost: Array) -> Prices:
@@ -43,9 +50,11 @@ class Prices(NamedTuple):
         size = jnp.where(size > 1e-9, size, 1.0)
         stiffness = 0.1 * jnp.where(known, abs(cost), jnp.maximum(abs(cost), 1.0)) / size**2
         scale = jnp.where(ranges.sizes > 0, ranges.sizes, 1.0)
-        most = 1e4 * stiffness * size  # more would be a relic of limits that could not be met
+        most = ranges.spread(1e4 * stiffness * size)  # more is a relic of limits that were not met
         multipliers = jnp.clip(self.multipliers, -most, most)
-        return Prices(multipliers, self.hardening * stiffness, scale, *self[3:])
+        return Prices(
+            multipliers, ranges.spread(self.hardening * stiffness), ranges.spread(scale), *self[3:]
+        )
 
     def carried(self, ranges: Ranges, watched: Array) -> tuple[Array, Array]:
         """The multipliers and hardening for the same problem a step later."""
@@ -58,7 +67,7 @@ class Prices(NamedTuple):
     def force(self, ranges: Ranges, watched: Array) -> Array:
         """The penalty's slope, which is also the next estimate of λ."""
         shifted = watched + self.multipliers / self.stiffness
-        return self.stiffness * (shifted - jnp.clip(shifted, *ranges))
+        return self.stiffness * (shifted - jnp.clip(shifted, ranges.low, ranges.high))
 
     def curvature(self, ranges: Ranges, watched: Array) -> Array:
         pressed = (self.force(ranges, watched) != 0) | (ranges.low == ranges.high)

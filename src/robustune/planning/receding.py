@@ -68,6 +68,7 @@ class Receding:
     first: Memory
     leaves: list[Leaves]
     prior: Any
+    branches: Any  # for each model, a row that marks its own inputs
     noise: list[Covariances]
     bounds: Any
     ranges: Any
@@ -119,7 +120,7 @@ class Receding:
             states,
             plan.last[ensemble.states :],
             search.prices and plan.watched,
-            search.prices and search.prices.scale,
+            search.prices and search.prices.scale[0],
         )
         u = following.u
         if self.most_change is not None:
@@ -191,9 +192,9 @@ class Receding:
                 tilt=tilt,
             )
 
-        branches = models.shared_out(np.eye(horizon.models, horizon.branches).ravel())
+        branches = models.shared_out(self.branches.ravel())
         ensemble = models.altered(change, models.shared_out(weights), branches, aims or none, tilts)
-        return dataclasses.replace(ensemble, parameters=horizon.parameters)
+        return dataclasses.replace(ensemble, parameters=horizon.parameters, parting=horizon.parting)
 
     def _tilt(self, course: Foreseen, aim: Target) -> tuple[Array, Array]:
         slope = targets.plain_expansion(course, self.horizon.steps, aim.z, aim.u).gradient

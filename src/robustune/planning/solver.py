@@ -238,7 +238,7 @@ class Solver:
 
 def _nudged(change: Change, plan: Plan, merit: Array, saddle: Array) -> Change:
     """At a saddle, a small step in a fixed random direction, which may cost a little."""
-    direction = np.random.default_rng(0).normal(size=plan.v.shape)
+    direction = lax.reshape(np.random.default_rng(0).normal(size=plan.v.size), plan.v.shape)
     return change._replace(
         v=change.v + jnp.where(saddle, 1e-3, 0.0) * (1 + abs(plan.v)) * direction,
         noise=change.noise + jnp.where(saddle, 1e-5 * abs(merit), 0.0),

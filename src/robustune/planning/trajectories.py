@@ -136,7 +136,7 @@ class Trajectories:
         if found.prices:
             force = found.prices.force(setting.ranges, plan.watched)
             outcome = outcome._replace(
-                watched=plan.watched, scale=found.prices.scale, multipliers=force
+                watched=plan.watched, scale=found.prices.scale[0], multipliers=force
             )
         if self.lone:
             gains, C = _gains(ensemble, plan, found.change.K)

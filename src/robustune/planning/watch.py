@@ -52,7 +52,9 @@ class Watch:
                 edge + np.arange(probe.fn.size),
             )
             low[where], high[where], edge = rule.low, rule.high, edge + probe.fn.size
-        return Ranges(*(side[:, self.fleet.order].reshape(steps + 1, -1) for side in (low, high)))
+        return Ranges.of(
+            *(side[:, self.fleet.order].reshape(steps + 1, -1) for side in (low, high))
+        )
 
     def missed(self, ranges: Ranges, watched: np.ndarray, scale: np.ndarray) -> str:
         """In words, the value that is furthest outside its limits; nothing if none is."""
