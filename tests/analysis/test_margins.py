@@ -108,6 +108,15 @@ def test_a_gain_margin_at_zero_frequency_far_below_the_closed_loops_poles():
     assert_allclose(rt.margins(plant, Linear(np.diag([10, 1]))).gain_db, [-80, np.inf])
 
 
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_a_long_delay_only_turns_the_phase(inputs):
+    plant = rt.Plant.linear(np.eye(inputs), np.eye(inputs), dt=1).with_delay(n := 100 // inputs)
+    found = rt.margins(plant, Linear(1e-3 * np.eye(inputs)))
+    assert_allclose(found.gain_db[1], 20 * np.log10(2e3 * np.sin(np.pi / (4 * n + 2))))
+    P = rt.analysis.frequency_response(plant, Linear(np.eye(inputs)), 0.3).plant
+    assert_allclose(P[0], np.eye(inputs) * np.exp(-0.3j * n) / np.expm1(0.3j), atol=1e-14)
+
+
 def test_a_closed_loops_step_and_its_result_as_the_policy():
     plant = rt.Plant.linear([[0, 1], [0, 0]], [0, 1], dt=0)
     design = rt.lqr(plant, rt.costs.Quadratic([1, 0], 1))  # s² + √2 s + 1

@@ -213,6 +213,10 @@ def test_requirements_stay_on_their_own_scenarios():
         (lambda: worst_plant(unit_problem(), first_order), "at least one range"),
         (lambda: worst_plant(unit_problem(), first_order, a=(1, 0)), "Swap"),
         (
+            lambda: worst_plant(unit_problem(), lambda a: rt.Plant.linear(a, 1, dt=0), a=(0, 1)),
+            "dt=0, but the problem's have dt=1",
+        ),
+        (
             lambda: tune_over(unit_problem(cost=[rt.costs.Quadratic(1, 1)]), first_order, a=(0, 1)),
             "one cost for all",
         ),

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from robustune.algebra.lyapunov import Lyapunov
-from robustune.algebra.systems import Response, System
+from robustune.algebra.systems import Response, System, delayed
 
 _MOST_SECTIONS = 60
 _OFFSETS = np.geomspace(0.1, 1e3, 20)  # from a resonance, in units of its width
@@ -50,17 +50,12 @@ class LinearLoop:
         return Response(self.system._replace(A=self.undelayed.A), self.dt)
 
     def plant(self, omega: np.ndarray) -> np.ndarray:
-        return self._delayed(self._plant(omega), omega)
+        return delayed(self._plant(omega), omega, self.delay)
 
     def __call__(self, omega: np.ndarray) -> np.ndarray:
         """L = K P."""
         L, *others = (factor(omega) for factor in self._factors)
-        return self._delayed(np.einsum("fij,fjk->fik", L, *others) if others else L, omega)
-
-    def _delayed(self, response: np.ndarray, omega: np.ndarray) -> np.ndarray:
-        return (
-            response * np.exp(-1j * self.delay * omega)[:, None, None] if self.delay else response
-        )
+        return delayed(np.einsum("fij,fjk->fik", L, *others) if others else L, omega, self.delay)
 
     def opened_at(self, i: int) -> Callable[[np.ndarray], np.ndarray]:
         """The loop through input i, with the others closed.
@@ -74,7 +69,7 @@ class LinearLoop:
         def at(omega: np.ndarray) -> np.ndarray:
             T = response(omega)
             if self.delay:
-                late = self._delayed(T, omega)
+                late = delayed(T, omega, self.delay)
                 T = np.linalg.solve(np.eye(inputs) - T + late, late[:, :, [i]])[:, [i]]
             return T[:, 0, 0] / (1 - T[:, 0, 0])
 
@@ -91,7 +86,8 @@ class LinearLoop:
     def _grid(self, more: np.ndarray) -> np.ndarray:
         """It resolves the poles, a single loop's zeros, and any resonance among these `more` poles."""
         poles = np.concatenate([self.undelayed.poles, *(factor.poles for factor in self._factors)])
-        roots = np.append(poles, _zeros(self.system)) if len(self.system.C) == 1 else poles
+        brief = self.system.undelayed()[0] if self.dt else self.system
+        roots = np.append(poles, _zeros(brief)) if len(brief.C) == 1 else poles
         if self.dt:
             roots = np.log(roots[abs(roots) > 1e-8].astype(complex)) / self.dt
         sizes = np.append(abs(roots), [1 / span for span in (self.delay, self.dt) if span])
@@ -137,7 +133,7 @@ def _zeros(system: System) -> np.ndarray:
 
     n = len(system.A)
     pencil, mass = np.zeros((n + 1, n + 1)), np.eye(n + 1)
-    pencil[:n, :n], pencil[:n, n:], pencil[n:, :n], mass[n, n] = *system[:3], 0
+    pencil[:n, :n], pencil[:n, n:], pencil[n:, :n], pencil[n:, n:], mass[n, n] = *system, 0
     real, imaginary, bottom, *_ = lapack.dggev(pencil, mass, compute_vl=0, compute_vr=0)
-    finite = np.hypot(real, imaginary) < 1e4 * (abs(system.A).max() + 1) * abs(bottom)
+    finite = np.hypot(real, imaginary) < 1e4 * (abs(system.A).max(initial=0) + 1) * abs(bottom)
     return (real + 1j * imaginary)[finite] / bottom[finite]

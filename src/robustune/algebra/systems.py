@@ -99,6 +99,18 @@ class System(NamedTuple):
             self.A[..., kept[:, None], kept], self.B[..., kept, :], self.C[..., kept], self.D
         )
 
+    def undelayed(self) -> tuple[System, int]:
+        """A discrete system without the states that only hold its inputs back, and by how many samples."""
+        A, B, C, D = self
+        left, sources, samples = np.ones(len(A), bool), np.count_nonzero(A, axis=1), 0
+        while not D.any() and np.count_nonzero(B) == B.shape[1] and (B == 1).any(axis=0).all():
+            # Each input sets one state. It is a delay if nothing else sets those states.
+            held = B.argmax(axis=0)
+            if len(set(held)) < len(held) or (sources[held] != bool(samples)).any():
+                break
+            left[held], B, D, samples = False, A[:, held], C[:, held], samples + 1
+        return System(A, B, C, D).without(~left) if samples else self, samples
+
     def then(self, other: System) -> System:
         """This one's output drives the other."""
         n, A = len(self.A), np.zeros([len(self.A) + len(other.A)] * 2)
@@ -118,7 +130,7 @@ class Response:
 
         self.dt, self._diagonal = dt, np.zeros(0)
         self._above: np.ndarray | None = None
-        A, self.B, self.C, self.D = system
+        (A, self.B, self.C, self.D), self._samples = system.undelayed() if dt else (system, 0)
         if len(A):  # measured from z = 1, a fast-sampled system's poles keep their digits
             A, _, _, scales, _ = lapack.dgebal(A - np.eye(len(A)) * bool(dt), scale=1)
             self._diagonal, basis = np.linalg.eig(A)
@@ -138,7 +150,10 @@ class Response:
         return one
 
     def __call__(self, omega: np.ndarray) -> np.ndarray:
-        s = np.expm1(1j * self.dt * omega) if self.dt else 1j * omega
+        response = self._at(np.expm1(1j * self.dt * omega) if self.dt else 1j * omega)
+        return delayed(response, omega, self._samples * self.dt)
+
+    def _at(self, s: np.ndarray) -> np.ndarray:
         n, (outputs, inputs) = len(self.B), self.D.shape
         with np.errstate(all="ignore"):
             gains = np.reciprocal(s - self._diagonal[:, None])
@@ -153,6 +168,10 @@ class Response:
                 for i in reversed(range(first, end)):
                     X[i] = (X[i] + self._above[i, i + 1 : end] @ X[i + 1 : end]) * gains[i]
             return (self.C @ X).reshape(outputs, inputs, len(s)).transpose(2, 0, 1) + self.D
+
+
+def delayed(response: np.ndarray, omega: np.ndarray, seconds: float) -> np.ndarray:
+    return response * np.exp(-1j * seconds * omega)[:, None, None] if seconds else response
 
 
 def _reachable(A: np.ndarray, B: np.ndarray) -> np.ndarray:

@@ -117,13 +117,13 @@ def _response(
 
     rates = np.log(loop.poles[abs(loop.poles) > 1e-8].astype(complex)) / dt if dt else loop.poles
     lives = (25 + 2 * min(len(A), 20)) / -rates.real
-    times, errors, x, now = [], [], x0, 0.0
+    times, errors, x, now, span = [], [], x0, 0.0, 0.0
     while now <= lives.max(initial=0) + len(A) * dt:
         # Between samples, a step may be as long as the fastest mode still alive allows.
-        span = dt or 0.05 / abs(rates[lives >= now]).max()
-        rows, step = c[None], A if dt else expm(span * A)
-        for _ in range(10):
-            rows, step = np.vstack([rows, rows @ step]), step @ step
+        if (longest := dt or 0.07 / abs(rates[lives >= now]).max()) > 2 * span:
+            span, rows, step = longest, c[None], A if dt else expm(longest * A)
+            for _ in range(10):
+                rows, step = np.vstack([rows, rows @ step]), step @ step
         for _ in range(8):
             times.append(now + span * np.arange(len(rows)))
             errors.append(rows @ x)

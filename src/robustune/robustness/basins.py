@@ -20,7 +20,7 @@ from robustune.describing import inputs
 from robustune.plants import Plant
 from robustune.policies import Policy
 from robustune.problem import Scenario, arguments
-from robustune.problem.scenario import nominal_state
+from robustune.problem.scenario import nominal_state, starts_of
 from robustune.problem.wiring import require_sampled
 from robustune.robustness import goals
 from robustune.robustness.box import require_ranges, sobol
@@ -228,7 +228,12 @@ def _along(
             "With a `start` it is the basin of a trajectory, which needs a `duration`, and a `target`: "
             "how far from that trajectory's end a run may finish."
         )
-    scenario = dataclasses.replace(scenario or Scenario(), start=nominal_state(start, "start"))
+    scenario = Scenario() if scenario is None else scenario
+    if starts_of({"scenario": scenario}) is not None:
+        raise ValueError(
+            "Both `start` and the scenario give a start. Leave it out of the scenario."
+        )
+    scenario = dataclasses.replace(scenario, start=nominal_state(start, "start"))
     flow, steps = running(plant, policy, None, scenario, duration, backend)
     nominal = flow.path(_bounded(steps))
     if not np.isfinite(nominal.z).all():

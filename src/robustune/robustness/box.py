@@ -32,6 +32,10 @@ class Box:
         self, caller: str, source: families.Source, ranges: dict[str, Any], log: str | Iterable[str]
     ) -> None:
         require_ranges(caller, ranges)
+        if not isinstance(log, Iterable):
+            raise TypeError(
+                f"log is {log!r}, but it must be the name of a range, or a list of them."
+            )
         logs = [log] if isinstance(log, str) else list(log)
         families.samples(source, 1, log=logs, **ranges)  # which checks them all
         if len(ranges) > MOST_RANGES:

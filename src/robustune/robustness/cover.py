@@ -96,16 +96,19 @@ class Cover:
         radii = share * self._clearance(self.centres)
         return Ellipsoids(self.centres[radii > 0], radii[radii > 0], self.axes, self.judge.limits)
 
-    def _clearance(self, x: np.ndarray) -> np.ndarray:
+    def _clearance(self, x: np.ndarray, failures: np.ndarray | None = None) -> np.ndarray:
+        """From the nearest of these failures, or of all that are known."""
         from scipy.spatial import KDTree  # slow to import
 
-        return KDTree(self.failures @ self._whiten).query(x @ self._whiten)[0].clip(max=self._whole)
+        points = (self.failures if failures is None else failures) @ self._whiten
+        tree = KDTree(points, leafsize=64, compact_nodes=False, balanced_tree=False)
+        return tree.query(x @ self._whiten)[0].clip(max=self._whole)
 
     def add(self, centres: np.ndarray) -> None:
         """Search around each centre until two rounds in a row find no failure there. Else leave it out."""
         rng, calm = self.judge.rng, np.zeros(len(centres))
+        radii = _SEARCHED * self._clearance(centres)
         for _ in range(_MOST_ROUNDS):
-            radii = _SEARCHED * self._clearance(centres)
             if not len(rows := np.flatnonzero((calm < 2) & (radii > 0))):
                 break
             climbs = max(8, 64 * len(self.axes) // len(rows)) // 4 * 4
@@ -115,6 +118,7 @@ class Cover:
                 centres[rows].repeat(climbs, axis=0), self.axes, spans
             )
             self.failures = np.vstack([self.failures, found])
+            radii = np.minimum(radii, _SEARCHED * self._clearance(centres, found))
             calm[rows] = np.where(broken.reshape(shares.shape).any(axis=1), 0, calm[rows] + 1)
         self.centres = np.vstack([self.centres, centres[calm >= 2]])
 

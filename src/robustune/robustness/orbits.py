@@ -201,7 +201,7 @@ def cycle(
         raise ValueError(
             "The run diverges, so it is near no cycle. Try another start, or a shorter run."
         )
-    span = float(_return_time(path.z) if period is None else inputs.steps(period, plant.dt))
+    span = _return_time(path.z) if period is None else _whole_steps(period, plant.dt)
     if span > steps:
         raise ValueError(f"The period is {period:g} s, so the duration must be at least that.")
     first = steps - int(span)
@@ -230,9 +230,20 @@ def cycle(
     )
 
 
+def _whole_steps(period: float, dt: float) -> float:
+    whole, fraction = inputs.samples(inputs.number(period, "period", positive=True), dt, "period")
+    if fraction or not whole:
+        raise ValueError(
+            f"period is {whole + fraction:.10g} steps of {dt:g} s, but a sampled loop repeats only after a "
+            "whole number. Give a multiple of the period, or choose another dt."
+        )
+    return whole
+
+
 def _return_time(z: np.ndarray) -> float:
     """In steps: the latest pass by the last state, in its direction, that is about as near as any."""
-    offsets = (z - z[-1]) / np.maximum(np.ptp(z[len(z) // 2 :], axis=0), 1e-300)
+    swing = np.maximum(np.ptp(z[len(z) // 2 :], axis=0), 1e-30 * abs(z).max() + 1e-300)
+    offsets = (z - z[-1]) / swing
     ahead = offsets[:-1] @ -offsets[-2]
     [passes] = np.nonzero((ahead[:-1] < 0) & (ahead[1:] >= 0))
     if not len(passes):

@@ -47,6 +47,8 @@ class StableRange:
             ", ".join(f"{k} {a:.6g} to {b:.6g}" for k, (a, b) in x.items())
             for x in (self.each, self.joint)
         ]
+        if len(self.each) == 1:
+            return f"StableRange({spans[0]})"
         return f"StableRange(one at a time: {spans[0]}; together, {self.share:.2%} of the box: {spans[1]})"
 
 
@@ -77,7 +79,7 @@ def stable_range(
         Box("stable_range", source, ranges, log),
         None if at is None else nominal_state(at, "at"),
     )
-    centre = box.point(_nominal(box, nominal or {}))
+    centre = box.point(_nominal(box, {} if nominal is None else nominal))
     singular = test == "singular-value"
     scores = Scores(box, partial(_figures, policy_of(policy), near, scenario, singular, backend))
     [(beyond, figure)], size = scores(centre[None]), len(centre)
@@ -166,6 +168,8 @@ def _figures(
 
 
 def _nominal(box: Box, given: Mapping[str, float]) -> np.ndarray:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"nominal is {given!r}, but it must be like {{{box.names[0]!r}: value}}.")
     if unknown := [name for name in given if name not in box.names]:
         raise ValueError(
             f"nominal has {unknown[0]!r}, which has no range. They are {', '.join(box.names)}."

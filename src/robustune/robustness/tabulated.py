@@ -12,17 +12,17 @@ from robustune.describing import inputs
 from robustune.robustness.game import Game, Judge
 from robustune.robustness.shapes import Cells
 
-MOST_STATES, _MOST_CHOICES = 4, 256
+_MOST_STATES, _MOST_CHOICES = 4, 256
 _STAGES = 48  # each one blurs the boundary, so several steps make one if there are more than this
 _RISK = 0.02
 
 
 def axes_of(grid: Any, states: int) -> tuple[np.ndarray, ...]:
-    if states > MOST_STATES:
+    if states > _MOST_STATES:
         raise ValueError(
-            f"A grid serves up to {MOST_STATES} states, but there are {states}. Leave `grid` out."
+            f"A grid serves up to {_MOST_STATES} states, but there are {states}. Leave `grid` out."
         )
-    given = [grid] if states == 1 and np.ndim(grid[0]) == 0 else grid
+    given = [grid] if np.isscalar(grid) or (states == 1 and not any(map(np.ndim, grid))) else grid
     axes = tuple(inputs.array(axis, f"grid[{i}]") for i, axis in enumerate(given))
     if len(axes) != states or not all(
         a.ndim == 1 and len(a) > 2 and (np.diff(a) > 0).all() for a in axes

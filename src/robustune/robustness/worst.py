@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from robustune.analysis.posing import PolicyLike, has_own_costs, posed
 from robustune.analysis.validation import validate
+from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.plants.families import Source
 from robustune.problem import Problem
@@ -32,7 +34,7 @@ class Worst:
 
     def __repr__(self) -> str:
         where = ", ".join(f"{name}={value:.6g}" for name, value in self.values.items())
-        return f"The worst of {self.tried:,} plants has {where}, for {self.cause}.\n{self.report!r}"
+        return f"The worst of {counted(self.tried, 'plant')} has {where}, for {self.cause}.\n{self.report!r}"
 
 
 def worst_plant(
@@ -93,6 +95,12 @@ class Trial:
         self.limits = np.array(limits)
 
     def on(self, plants: Sequence[Plant]) -> Problem:
+        dt = self.problem.plants[0].dt
+        if other := next((p for p in plants if not math.isclose(p.dt, dt, rel_tol=1e-9)), None):
+            raise ValueError(
+                f"The box gives a plant with dt={other.dt:g}, but the problem's have dt={dt:g}. They must "
+                "agree: use plant.sampled(dt) if it is continuous."
+            )
         weights = np.tile(typical_weights(self.problem), (len(plants), 1))
         return self.problem.but(plants=plants, weights=weights, **self._general)
 

@@ -98,8 +98,7 @@ def _grids(study: Study) -> tuple[tuple[float, float], list[np.ndarray], list[st
 
 def _corners(loop: LinearLoop) -> np.ndarray:
     """Of the closed loop, whose poles lie near the crossover if the open loop's do not."""
-    A, B, C, _ = loop.system
-    sizes = abs(in_s_plane(np.linalg.eigvals(A - B @ C)[None], loop.dt)[0])
+    sizes = abs(in_s_plane(loop.undelayed.poles[None], loop.dt)[0])
     sizes = sizes[np.isfinite(sizes)]
     sizes = sizes[sizes > 1e-7 * sizes.max(initial=0)]
     return np.append(sizes, [0.5 / loop.delay] if loop.delay else [])
