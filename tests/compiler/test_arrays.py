@@ -136,3 +136,34 @@ def test_a_lone_item_with_long_rows():
         return jnp.linalg.solve(A, A[0]), jnp.linalg.cholesky(A @ A.T), by_blocks
 
     assert_agrees(work, normal(40, 40), normal(20, 3, 2), axes=(None, None), rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "rows, depth, columns", [(1, 37, 21), (6, 9, 35), (19, 33, 1), (18, 17, 23)]
+)
+def test_products_in_every_layout_for_one_lane(rows, depth, columns):
+    def products(a, a_T, b, b_T, c):
+        return a @ b, a_T.T @ b + c, a @ b_T.T, a_T.T @ b_T.T, jnp.stack([a, 2 * a]) @ b[::-1]
+
+    a, b = normal(1, rows, depth), normal(1, depth, columns, seed=1)
+    assert_agrees(products, a, 2 * a.mT, b, 3 * b.mT, normal(1, rows, columns, seed=2))
+
+
+@pytest.mark.parametrize("count", [1, 11])
+def test_a_sweep_sums_outer_products_over_any_number_of_steps(count):
+    def sweep(loops, steps, x, W):
+        def step(k, x, later):
+            following, pull_back = jax.vjp(lambda x, W: jnp.tanh(W @ x)[:53], x, W)
+            V_x, V_W = pull_back(later[0])
+            return following, (V_x, later[1] + V_W, later[2] + W * k)
+
+        return loops.there_and_back(step, lambda x: (x, W, 0 * W), x, steps)
+
+    args = 0, normal(count, 53), normal(59, 53) / 7
+    native, xla = (
+        compiler.compile(sweep, (None, 0, None), backend=backend, with_loops=True).bind(*args)
+        for backend in ("native", "xla")
+    )
+    for steps in (37, 0, 1, 16, 17):
+        for found, expected in zip(native(steps)[1], xla(steps)[1], strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-12)

@@ -91,7 +91,7 @@ def when(
     if condition.op == "const":
         return change(*values) if condition.attr else values
     scope = Scope(condition.graph)
-    params = [scope.param(value.kind) for value in values]
+    params = [scope.param(value.kind, value.size) for value in values]
     for param, first, following in zip(params, values, change(*params), strict=True):
         scope.carry(param, first, following)
     results = scope.close(condition.apply("any"), condition.like(False), trips=1)

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from robustune.compiler import recording
-from robustune.compiler.graph import INT, Kind, Node
+from robustune.compiler import outer_sums, recording
+from robustune.compiler.graph import FLOAT, INT, Kind, Node
 from robustune.compiler.loops import Scope, interior, substitute
 from robustune.compiler.lowering import Site, rule
 from robustune.compiler.rules.control import split
-from robustune.compiler.tensors import Carry, Index, Stored, Tensor, View
+from robustune.compiler.tensors import Carry, Index, Splat, Stored, Tensor, View
 
 _primitive = Primitive("there_and_back")
 _primitive.multiple_results = True
@@ -63,13 +63,22 @@ def _there_and_back(site: Site, steps: Tensor, *rest: Tensor) -> list[Tensor]:
     states = [Carry(out, first.shape, first.kind) for first in firsts]
     laters = [Carry(back, aval.shape, Kind.of(aval.dtype)) for aval in site.results[len(firsts) :]]
     clock = View(site.graph, (), INT, lambda _: k, costly=False)
-    values = [carry.value() for carry in (*states, *laters)]
+    # A running sum enters the step as zero, so what comes out is its term.
+    sums = outer_sums.running_sums(site.params["step"], len(laters), site.graph.lone)
+    zero = site.graph.const(0, FLOAT)
+    values = [carry.value() for carry in states]
+    values += [Splat(zero, c.shape) if s else c.value() for c, s in zip(laters, sums, strict=True)]
     results = site.lowering.call(site.params["step"], [*step_consts, clock, *values])
-    nexts = [c.parts(t.settled()) for c, t in zip((*states, *laters), results, strict=True)]
-    for carry, first, following in zip(states, firsts, nexts, strict=False):
-        carry.bind(first, following)
-    earliers = nexts[len(states) :]
-    roots = [node for parts in earliers for node in parts]
+    for carry, first, result in zip(states, firsts, results, strict=False):
+        carry.bind(first, carry.parts(result.settled()))
+    earliers = []
+    rings: dict[Node, tuple[Node, Node]] = {}
+    for carry, is_sum, result in zip(laters, sums, results[len(states) :], strict=True):
+        if is_sum:
+            total, more = outer_sums.added(result, carry.value().array, k, back)
+            result, rings = Stored(total, carry.shape), rings | more
+        earliers.append(carry.parts(result.settled()))
+    roots = [node for parts in earliers for node in parts] + [x for _, x in rings.values()]
 
     needed = [node for node in interior(roots, back.level)[1] if node.level == out.level]
     forward = interior([node for _, node in out.carries.values()], out.level)[0]
@@ -82,6 +91,8 @@ def _there_and_back(site: Site, steps: Tensor, *rest: Tensor) -> list[Tensor]:
     turned = site.lowering.call(site.params["turn"], [*turn_consts, *finals])
     for carry, first, following in zip(laters, turned, earliers, strict=True):
         carry.bind(first.settled(), [new.get(node, node) for node in following])
+    for ring, (blank, filled) in rings.items():
+        back.carry(ring, blank, new.get(filled, filled))
     starts = back.close_counted(countdown, count)
     return [*finals, *(carry.value(starts) for carry in laters)]
 

@@ -200,9 +200,11 @@ class Increment(Tensor):
         kind: Kind,
         add_to: Callable[[Node], Node],
         alone: Callable[[], Node] | None = None,
+        factors: Sequence[Tensor] = (),
     ) -> None:
         super().__init__(graph, shape, kind)
         self.add_to, self.alone = add_to, alone
+        self.factors = factors  # if it is an outer product, each with shape (1, length, 1)
 
     def added_to(self, array: Node) -> Node:
         return self.add_to(array)
@@ -217,7 +219,7 @@ class Increment(Tensor):
         return Stored(self.array, self.shape)
 
     def reshaped(self, shape: Sequence[int]) -> Tensor:
-        return Increment(self.graph, shape, self.kind, self.add_to, self.alone)
+        return Increment(self.graph, shape, self.kind, self.add_to, self.alone, self.factors)
 
 
 class Carry:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from robustune.compiler.graph import BOOL, FLOAT, Node, Unsupported
-from robustune.compiler.loops import repeat
 from robustune.compiler.lowering import Site, rule
 from robustune.compiler.rules.elementwise import convert, narrowed
 from robustune.compiler.rules.shapes import transposed
@@ -24,6 +22,7 @@ from robustune.compiler.tensors import (
     objects,
     ravel,
 )
+from robustune.compiler.tiles import Product, strips
 
 _MOST_TERMS = 400
 _LONGEST_SUM = 48
@@ -47,7 +46,9 @@ def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
         sparse = [used.sum() <= min(_MOST_TERMS, used.size / 3) for used in (used_a, used_b)]
         if a.shape[0] == 1 and any(sparse):
             return _by_lines(site, a, b, term, sparse_first=not sparse[1])
-        return _tiled(site, a, b, term)
+        product = Product(a, b, term, lambda total: narrowed(total, site.dtype))
+        is_outer = a.shape[::2] == (1, 1) and all(x.dtype == float for x in (site, *site.operands))
+        return _deferred(site, product.into, (a, b) if is_outer else ())
     elements = []
     for g, i, j in np.ndindex(a.shape[0], a.shape[1], b.shape[1]):
         shared = np.flatnonzero(used_a[g, i] & used_b[g, j]).tolist()
@@ -79,59 +80,6 @@ def _non_zeros(x: Tensor) -> np.ndarray:
     return np.broadcast_to(True, x.shape)
 
 
-def _tiled(site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node]) -> Tensor:
-    graph = site.graph
-    (groups, rows, depth), columns = a.shape, b.shape[1]
-    shape = (groups, rows, columns)
-    graph.has_tiles = True
-    if graph.lone and depth <= 4 and columns >= 16:
-        height, width = min(rows, 4), 1  # a plain loop along the rows, which LLVM vectorises
-    elif depth <= 2:  # all loads and stores, so run along the rows
-        height, width = 1, 16
-    elif min(rows, columns) == 1:
-        height = width = 8
-    else:
-        height, width = (4, 5) if graph.registers == 32 else (3, 3)
-
-    def tile(g: Index, top: Sequence[Index], left: Sequence[Index], array: Node, add: bool) -> Node:
-        cells = list(itertools.product(top, left))
-        places = [ravel((g, i, j), shape) for i, j in cells]
-
-        def accumulate(k: Index, sums: Sequence[Node]) -> list[Node]:
-            terms = [term(a.at((g, i, k)), b.at((g, j, k))) for i, j in cells]
-            return [_in_any_order(s + t) for s, t in zip(sums, terms, strict=True)]
-
-        sums: Sequence[Node] = [
-            graph.load(array, place) if add else graph.const(0, site.kind) for place in places
-        ]
-        if depth <= 4:
-            for k in range(depth):
-                sums = accumulate(k, sums)
-        else:
-            sums = repeat(graph, depth, sums, accumulate)
-        for place, value in zip(places, sums, strict=True):
-            array = graph.store(array, place, narrowed(value, site.dtype))
-        return array
-
-    def product(array: Node, add: bool) -> Node:
-        def group(g: Sequence[Index], array: Node) -> Node:
-            def band(top: Sequence[Index], array: Node) -> Node:
-                return _strips(columns, width, array, lambda left, c: tile(g[0], top, left, c, add))
-
-            return _strips(rows, height, array, band)
-
-        return _strips(groups, 1, array, group)
-
-    return _deferred(site, product)
-
-
-def _in_any_order(total: Node) -> Node:
-    """Let LLVM spread a running sum over the lanes, if the batch leaves them idle."""
-    if total.graph.lone and total.op == "fma":
-        return total.graph.node("fma", total.args, FLOAT, "reassoc")
-    return total
-
-
 def _by_lines(
     site: Site, a: Tensor, b: Tensor, term: Callable[[Node, Node], Node], sparse_first: bool
 ) -> Tensor:
@@ -150,12 +98,14 @@ def _by_lines(
                     array = graph.store(array, place, narrowed(value, site.dtype))
             return array
 
-        return _strips(dense.shape[1], 1, array, line)
+        return strips(dense.shape[1], 1, array, line)
 
     return _deferred(site, product)
 
 
-def _deferred(site: Site, product: Callable[[Node, bool], Node]) -> Tensor:
+def _deferred(
+    site: Site, product: Callable[[Node, bool], Node], factors: Sequence[Tensor] = ()
+) -> Tensor:
     """`product(array, add)` writes the result into the array, or adds it. Its reader decides which."""
     result = Increment(
         site.graph,
@@ -163,17 +113,6 @@ def _deferred(site: Site, product: Callable[[Node, bool], Node]) -> Tensor:
         site.kind,
         add_to=lambda array: product(array, True),
         alone=lambda: product(site.graph.empty(site.kind, math.prod(site.shape)), False),
+        factors=factors,
     )
     return result if site.kind is FLOAT and result.size > TINY else result.settled()
-
-
-def _strips(
-    length: int, width: int, array: Node, strip: Callable[[Sequence[Index], Node], Node]
-) -> Node:
-    """Apply `strip` to each run of `width` indices, and to the shorter run left over."""
-
-    def step(i: Index, arrays: Sequence[Node]) -> list[Node]:
-        return [strip([i * width + j for j in range(width)], arrays[0])]
-
-    [array] = repeat(array.graph, length // width, [array], step)
-    return strip(range(length - length % width, length), array) if length % width else array
