@@ -20,6 +20,15 @@ def figures(plant, policy, requirements, **more):
     return rt.validate(problem).values[:, 0]
 
 
+def step_response(loop, t):
+    """A continuous one as a sum of modes."""
+    if loop.dt:
+        return control.step_response(loop, t).outputs
+    poles, V = np.linalg.eig(loop.A)
+    residues = (loop.C @ V)[0] * np.linalg.solve(V, loop.B)[:, 0]
+    return (np.expm1(np.outer(t, poles)) @ (residues / poles)).real + loop.D.item()
+
+
 @pytest.mark.parametrize("dt", [0, 0.02])
 @pytest.mark.parametrize("duration", [None, 40])
 def test_figures_over_time(dt, duration):
@@ -28,7 +37,7 @@ def test_figures_over_time(dt, duration):
         plant, P, K = plant.sampled(dt), G.sample(dt), C.sample(dt, "tustin")
     t = np.arange(0, 40, dt or 2e-4)
     y, u, e = (
-        control.step_response(control.ss(loop), t).outputs
+        step_response(control.ss(loop), t)
         for loop in (control.feedback(P * K), control.feedback(K, P), control.feedback(P, K))
     )
     found = figures(

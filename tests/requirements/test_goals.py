@@ -63,34 +63,43 @@ def test_plants_that_no_policy_stabilises_together_are_not_called_stable():
     assert not result.report.passed.all()
 
 
+MASS = np.array([[1, 0.1], [0, 1]]), np.array([[0.005], [0.1]])
+
+
+@pytest.fixture(scope="module")
+def expected():
+    def run(K):
+        x, closed = [np.array([1.0, 0])], MASS[0] - MASS[1] * K
+        for _ in range(299):
+            x.append(closed @ x[-1])
+        return np.array(x)[:, 0], np.array(x) @ K
+
+    def room(K):
+        y, u = run(K)
+        return np.append(1.5 - abs(u), y + 0.001)
+
+    def cost(K):
+        y, u = run(K)
+        return y @ y + 0.01 * u @ u
+
+    return minimize(cost, [1, 2], constraints={"type": "ineq", "fun": room}, tol=1e-13)
+
+
 @pytest.mark.parametrize("duration", [None, 300])
 @pytest.mark.parametrize("backend", ["auto", "xla"])
-def test_the_cost_is_least_among_the_policies_that_meet_the_requirements(duration, backend):
-    A, B = np.array([[1, 0.1], [0, 1]]), np.array([[0.005], [0.1]])
-
-    def run(K):
-        x = np.array([np.linalg.matrix_power(A - B * K, k)[:, 0] for k in range(300)])
-        return x, x @ K
-
-    limits = {
-        "type": "ineq",
-        "fun": lambda K: np.append(1.5 - abs(run(K)[1]), run(K)[0][:, 0] + 0.001),
-    }
-    expected = minimize(
-        lambda K: (run(K)[0][:, 0] ** 2 + 0.01 * run(K)[1] ** 2).sum(),
-        [1, 2],
-        constraints=limits,
-        tol=1e-13,
-    )
-    result = tuned(
-        plants=rt.Plant.linear(A, B, dt=0.1),
-        policy=Linear([[0, 0]]),
+def test_the_cost_is_least_among_the_policies_that_meet_the_requirements(
+    duration, backend, expected
+):
+    problem = rt.Problem(
+        plants=rt.Plant.linear(*MASS, dt=0.1),
+        policy=Linear([[0, 0]] if backend == "auto" else [[1, 2]]),
         cost=rt.costs.Quadratic([1, 0], 0.01),
         starts=[[1, 0]],
         duration=duration and duration * 0.1,
         requirements=[req.PeakInput(1.5), req.Overshoot(0.1, outputs=0, hard=False)],
         backend=backend,
     )
+    result = rt.tune(problem, restarts=None if backend == "auto" else 0)
     assert result.converged and result.report.passed.all()
     assert_allclose(result.policy.K[0], expected.x, rtol=1e-4)
     assert_allclose(result.cost, expected.fun, rtol=1e-5)

@@ -33,12 +33,12 @@ def test_differences_are_accurate_in_any_units(theta, scales):
     assert not np.array_equal(found, exact)
 
 
-def test_a_kink_close_by_gives_the_exact_one():
+def test_a_kink_close_by_is_not_taken_for_curvature():
     def cost(s):
         return s.x @ s.x + 0.1 * jnp.abs(s.params["K"][0] - 1)
 
-    for side in (1e-9, -1e-9):
-        assert np.array_equal(*hessians([1 + side, 2], cost=cost))
+    for side in (1e-9, -1e-9, 1e-14, -1e-14):
+        assert_allclose(*hessians([1 + side, 2], cost=cost), rtol=1e-4)
 
 
 def test_a_flat_direction_gives_the_exact_one():

@@ -7,6 +7,7 @@ Time is estimated from sizes and never measured, so that a run repeats exactly.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,43 +63,60 @@ class Derivatives:
         self._hessians, self._has_hessian = 0, True
         return objective.hessian(theta, steps)
 
+    def _moved(self, objective: Objective, theta: np.ndarray, steps: int) -> float:
+        """From the latest estimate of this cost's Hessian, in its units."""
+        if not (latest := self._latest) or latest.of != (objective, steps) or objective.prices:
+            return math.inf
+        return float(np.linalg.norm((theta - latest.theta) / latest.units))
+
     def _is_current(self, objective: Objective, theta: np.ndarray, steps: int) -> bool:
         """Whether θ has moved too little to change an estimate that only confirms a minimum."""
-        if self._hessians > 1 or not (latest := self._latest) or latest.of != (objective, steps):
-            return False
-        move = np.linalg.norm((theta - latest.theta) / latest.units)
-        return not objective.prices and bool(move < _LARGEST_ERROR * latest.least)
+        least = self._latest.least if self._latest and self._hessians == 1 else 0
+        return self._moved(objective, theta, steps) < _LARGEST_ERROR * least
 
     def _differenced(
         self, objective: Objective, theta: np.ndarray, steps: int
     ) -> tuple[Any, ...] | None:
         """None unless the Hessian's error is sure to be small in every direction."""
         value, gradient = self.gradient(objective, theta, steps)
-        if self._latest and self._is_current(objective, theta, steps):
-            return value, gradient, self._latest.hessian
 
         def change(move: np.ndarray) -> np.ndarray:
             return self.gradient(objective, theta + move, steps)[1] - gradient
 
-        scales = self._latest.units if self._latest else np.where(theta, abs(theta), 1e-2)
-        for _ in range(2):  # the first try may only have found the scales
+        def estimated(scales: np.ndarray) -> tuple[_Estimate, float]:
+            """With its error."""
             h = (theta + _STEP * scales * np.where(theta < objective.high, 1, -1)) - theta
             H = np.array([change(move) for move in np.diag(h)]) / h[:, None]
-            units = scales = np.sqrt(abs(value / H.diagonal()))
-            if not (np.isfinite(H).all() and np.isfinite(units).all() and units.all()):
-                return None
-            if (abs(np.log10(abs(h) / units / _STEP)) > 2.5).any():
-                continue
+            units = np.sqrt(abs(value / H.diagonal()))
             # A step the other way shows a kink, and whatever else the asymmetry does not.
             back = np.clip(theta - h, objective.low, objective.high) - theta
             missed = (change(back) - back @ H) * units / value / abs(h / units).max()
             scaled = H * units * units[:, None] / value
-            error = np.linalg.norm(scaled - scaled.T) + np.linalg.norm(missed) + 1e-8
-            least = abs(np.linalg.eigvalsh(scaled + scaled.T)).min() / 2
-            if not error < _LARGEST_ERROR * least:
-                return None
-            self._latest = _Estimate((objective, steps), theta, (H + H.T) / 2, units, least)
-            return value, gradient, self._latest.hessian
+            error = np.linalg.norm(scaled - scaled.T) + np.linalg.norm(missed)
+            error += 1e-15 / abs(h / units).min()
+            least = abs(np.linalg.eigvalsh(np.nan_to_num(scaled + scaled.T))).min() / 2
+            return _Estimate((objective, steps), theta, (H + H.T) / 2, units, least), float(error)
+
+        if (latest := self._latest) and self._is_current(objective, theta, steps):
+            return value, gradient, latest.hessian
+        scales = latest.units if latest else np.where(theta, abs(theta), 1e-2)
+        for _ in range(2):  # the first try may only find the scales
+            found, error = estimated(scales)
+            if error < _LARGEST_ERROR * found.least:
+                self._latest = found
+                return value, gradient, found.hessian
+            kinked = error > _LARGEST_ERROR and not all(
+                b.is_smooth for b in objective.wiring.batches
+            )
+            if latest and kinked and self._moved(objective, theta, steps) < 0.1:
+                return (
+                    value,
+                    gradient,
+                    latest.hessian,
+                )  # it has none here, so one from beside serves
+            if not (math.isfinite(error) and abs(np.log10(scales / found.units)).max() > 1):
+                break
+            scales = found.units
         return None
 
 

@@ -43,7 +43,9 @@ def infinite(run: Run, objective: Objective, theta: np.ndarray) -> Verdict:
     objective = holding_offsets(whole, theta) if objective is whole else objective
     landscape = Forever(objective, outcome.steps, run.derivatives, theta)
     found = run.finish(landscape, theta)
-    if objective.discount == 1 and (inside := _away_from_the_edge(run, landscape, found, theta)):
+    bottomless = found.point.value < -1e3 * abs(outcome.value)  # which more starts cannot mend
+    may_drift = objective.discount == 1 and not bottomless
+    if may_drift and (inside := _away_from_the_edge(run, landscape, found, theta)):
         return inside
     hidden = hidden and not objective.cases.is_driven
     hidden = hidden and np.linalg.matrix_rank(objective.starts) < objective.starts.shape[1]

@@ -41,13 +41,15 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """What tuning found, and the evidence for it. Check both `converged` and `stable`."""
+
     policy: Any  #: of the kind given, bound to the problem's dt
     cost: float  #: NaN if the problem has none
-    converged: bool
+    converged: bool  #: whether it is a local minimum that meets whatever is hard
     stable: bool | None  #: on every plant; None if the policy or a plant depends on time
     status: str  #: why it stopped
-    history: tuple[Iteration, ...]
-    method: str
+    history: tuple[Iteration, ...]  #: each accepted step
+    method: str  #: the one used
     plant_costs: np.ndarray  #: each plant's weighted share of the cost
     plant_stable: np.ndarray | None
     #: Each loop's spectral radius or, in continuous time, the largest real part of a pole.
@@ -55,12 +57,13 @@ class Result:
     _: KW_ONLY
     report: Report | None = None  #: if there are requirements or constraints
     met: bool | None = None  #: whether every loop is stable, and the hard ones all hold
-    binding: tuple[Binding, ...] = ()
+    binding: tuple[Binding, ...] = ()  #: what holds it back, the weightiest first
     #: For each constraint, by plant, scenario, step (unless terminal) and entry.
     multipliers: tuple[np.ndarray | None, ...] | None = None
 
     @property
     def iterations(self) -> int:
+        """The accepted steps, from every start."""
         return len(self.history)
 
     def _heading(self) -> list[str]:

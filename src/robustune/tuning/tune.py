@@ -65,25 +65,10 @@ def tune(
 
     Ctrl-C ends the run and returns the best policy so far.
     """
-    if not isinstance(problem, Problem):
-        raise TypeError(f"tune needs a Problem, but got a {type(problem).__name__}.")
-    inputs.require_64_bits()
-    for i, plant in enumerate(problem.plants):
-        if box_of(plant):
-            raise no_derivatives(f"plants[{i}]")
-    if method in ("reinforce", "trpo", "ppo"):
-        raise ValueError(f"method is {method!r}, which samples. Call learning.{method}(problem).")
+    _check(problem, method)
     objective, parameters = problem._objective, problem._parameters
-    if not objective.size:
-        raise ValueError(
-            "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
-        )
     if (tolerance := inputs.number(tolerance, "tolerance", positive=True)) >= 1:
         raise ValueError(f"tolerance is {tolerance:g}, but it is a share of the cost, below 1.")
-    if method != "auto" and not problem.has_cost:
-        raise ValueError(
-            f"method is {method!r}, but the problem has no cost for it to lower. Leave it out."
-        )
     by_default = method == "auto" and subspace is None
     method, kind = chosen(method, objective) if subspace is None else _confined(method, subspace)
     restarts = 0 if subspace and restarts is None else restarts
@@ -127,6 +112,23 @@ def tune(
         plant_growth=evidence.growth,
         **(evidence.judged or {}),
     )
+
+
+def _check(problem: Problem, method: str) -> None:
+    if not isinstance(problem, Problem):
+        raise TypeError(f"tune needs a Problem, but got a {type(problem).__name__}.")
+    inputs.require_64_bits()
+    for i, plant in enumerate(problem.plants):
+        if box_of(plant):
+            raise no_derivatives(f"plants[{i}]")
+    if method in ("reinforce", "trpo", "ppo"):
+        raise ValueError(f"method is {method!r}, which samples. Call learning.{method}(problem).")
+    if method != "auto" and not problem.has_cost:
+        raise ValueError(f"method is {method!r}, but the problem has no cost. Leave it out.")
+    if not len(problem.theta):
+        raise ValueError(
+            "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
+        )
 
 
 def _confined(method: str, subspace: Subspace) -> tuple[str, Any]:
