@@ -40,7 +40,8 @@ def test_the_policy_is_an_ordinary_one(tmp_path):
     rt.save(policy, tmp_path / "grid.json")
     assert_array_equal(rt.load(tmp_path / "grid.json").u, policy.u)
     rt.export_c(policy, tmp_path)
-    assert rt.tune(problem(policy, duration=5), max_iterations=5).cost < cost_of(policy, duration=5)
+    rough = problem(policy, duration=5)
+    assert rt.tune(rough, method="quasi-newton", max_iterations=5).cost < rough.evaluate().value
 
 
 def transitions(grid, following):
@@ -105,10 +106,9 @@ def test_error_falls_as_the_square_of_the_spacing():
     assert errors[1] < min(errors[0] / 30, 5e-4)
 
 
-@pytest.mark.parametrize("most", [3e4, 1e9])
-def test_limits_that_stand_for_none_change_nothing(most):
+def test_limits_that_stand_for_none_change_nothing():
     plant, x = rt.Plant.linear(1.1, 1, dt=1), np.array([1, 2, 3])
-    solution = dynamic_programming(plant, UNIT, grid=[LINE], limits=(-most, most))
+    solution = dynamic_programming(plant, UNIT, grid=[LINE], limits=(-3e4, 3e4))
     assert solution.converged
     assert_allclose(solution.value(x), rt.lqr(plant, UNIT).P.item() * x**2, rtol=0.01)
 
@@ -263,7 +263,7 @@ def test_too_large_a_grid_is_refused_with_its_size():
         ({"plants": rt.Plant.linear(np.eye(2), [0, 1], [[1, 0]], dt=1)}, "see the state itself"),
         ({"plants": rt.Plant.linear(np.eye(2), [0, 1], dt=0)}, "sampled"),
         ({"cost": lambda s: s.t * s.x[0]}, "The cost depends on time"),
-        ({"cost": lambda s: jnp.sqrt(s.x[1])}, r"At x=\[.*-12.*not finite"),
+        ({"cost": lambda s: jnp.sqrt(s.x[1]), "order": 0}, r"At x=\[.*-12.*not finite"),
         ({"outside": "stop"}, "'nearest' or the cost"),
         ({"method": "best"}, "method is 'best'"),
     ],

@@ -31,7 +31,7 @@ def own_values(K, gain, discount):
     ("kind", "basis"), [("hdp", "radial"), ("addhp", "network"), ("GDHP", "network")]
 )
 def test_critics_recover_the_riccati_value(kind, basis):
-    options = {"basis": basis, "max_epochs": 15, "limits": (-3, 3)}
+    options = {"basis": basis, "max_epochs": 15, "samples": 1000, "limits": (-3, 3)}
     critic = bellman.critic(linear(), kind, region=(-1, 1), **options)
     assert_allclose(critic.value(X), quadratic(RICCATI), rtol=0.01, atol=0.01)
 
@@ -89,7 +89,9 @@ def test_global_steps_escape_a_minimum_that_tune_stays_in():
     plant, line = rt.Plant.linear(1, 0.2, dt=1), np.linspace(-1, 4, 11)
     policy = rt.policies.Grid([line], limits=(-2, 2))
     problem = rt.Problem(plants=[plant], policy=policy, cost=wells, starts=[[0.1]], duration=100)
-    grid = rt.dynamic_programming(plant, wells, grid=[np.linspace(-1, 4, 201)], limits=(-2, 2))
+    grid = rt.dynamic_programming(
+        plant, wells, grid=[np.linspace(-1, 4, 201)], limits=(-2, 2), order=0
+    )
     best = problem.but(policy=grid.policy).evaluate(order=0).value
     found = bellman.improve(problem, "nearest", region=(-1, 4), limits=(-2, 2), rounds=1)
     assert found.trials[0].cost > 4 * best

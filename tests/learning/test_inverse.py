@@ -21,6 +21,7 @@ from robustune.learning.inverse.inner import inner, response
 from robustune.learning.inverse.unknowns import Unknowns
 
 Q, R = np.array([4, 0.5, 10, 1]), np.array([2, 0.3])
+EXAMPLE = Path(__file__).parents[2] / "examples/inverse_pendulum.py"
 GUESS = Quadratic([1, 1, 1, 1], [1, 1])
 
 
@@ -149,7 +150,7 @@ def test_a_terminal_cost_from_gains_that_vary_with_time():
 
 
 def test_a_nonlinear_cost_from_a_pendulum_demonstration():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/inverse_pendulum.py"))
+    example = runpy.run_path(str(EXAMPLE))
 
     def run(torques):
         def step(x, u):
@@ -165,6 +166,11 @@ def test_a_nonlinear_cost_from_a_pendulum_demonstration():
     fit = fit_cost(guess, both(torques)[0][1], actions=torques, times=0.05 * np.arange(60))
     assert fit.converged and fit.identified and "torque was kept" in fit.status
     assert_allclose(list(fit.cost.params.values()), [40, 2, 1.5, 1], rtol=1e-5)
+
+
+def test_the_example_prints_its_fit(capsys):
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert capsys.readouterr().out.startswith("Converged")
 
 
 def test_a_parameter_that_nothing_reads_is_named_under_references_and_several_plants():
@@ -191,6 +197,7 @@ def test_a_parameter_that_nothing_reads_is_named_under_references_and_several_pl
     [
         ({}, {"actions": None}, "actions, next_states or costs"),
         ({}, {"actions": np.zeros((19, 2))}, r"x\[:-1\]"),
+        ({}, {"actions": np.zeros((2, 20))}, "Try its transpose"),
         ({}, {"fixed": "S"}, "the cost has Q, R"),
         ({}, {"fixed": ["Q", "R"]}, "nothing to fit"),
         ({}, {"plant": 1}, "has 1 plant"),

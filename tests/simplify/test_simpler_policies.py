@@ -182,15 +182,20 @@ def test_a_path_goes_on_from_its_checkpoint(follow, monkeypatch, tmp_path):
 def test_a_rank_that_misses_a_hard_requirement_is_left_out(tmp_path):
     """Both modes are slow, and alike, so one direction of feedback cannot speed up both."""
     problem = rt.Problem(
-        plants=rt.Plant.linear(-0.1 * np.eye(2), np.eye(2), dt=0),
+        plants=rt.Plant.linear(0.9 * np.eye(2), np.eye(2), dt=1),
         policy=Linear(np.eye(2)),
         cost=rt.costs.Quadratic(1, 1),
         starts=np.eye(2),
+        duration=5,
         requirements=FAST,
     )
     for _ in range(2):  # the second time, from the file
         curve = simplify.low_rank(
-            problem, restarts=0, max_iterations=30, checkpoint=tmp_path / "kept"
+            problem,
+            method="quasi-newton",
+            restarts=0,
+            max_iterations=30,
+            checkpoint=tmp_path / "kept",
         )
         assert curve.sizes.tolist() == [2] and curve.results[0].met
 

@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from jax import Array
 
-from robustune.bellman.factoring import as_function
+from robustune.analysis.posing import policy_of
 from robustune.bellman.grower import Grower, is_regulator
 from robustune.bellman.partition import Node, reshaped
 from robustune.bellman.programming import GridSolution
 from robustune.bellman.search import Search, Searcher, Trial
 from robustune.bellman.stage import Stage, steps_of
-from robustune.bellman.visits import Wanted, surveyor, wanted
+from robustune.bellman.visits import Wanted, followed, surveyor
 from robustune.describing import inputs
 from robustune.describing.files import Place
 from robustune.describing.inputs import counted
@@ -63,7 +64,7 @@ def adaptive_cells(
         raise ValueError(f"max_cells is {cells:,}; the limit is {_MOST_CELLS:,}.")
     tries = inputs.count(replacements, "replacements", 0)
     durations, half = inputs.count(durations, "durations", 1), -(-rounds // 2)
-    grower, guide = Grower(problem, stage, cells), getattr(guide, "policy", guide)
+    grower, guide = Grower(problem, stage, cells), policy_of(guide)
     given = {"problem": problem, "max_cells": cells, "guide": guide, "rounds": rounds}
     given |= {"replacements": tries, "oblique": oblique, "durations": durations}
     search = Searcher("adaptive_cells", max_iterations, seed, progress, checkpoint, **given)
@@ -118,14 +119,10 @@ class _Adviser:
     """What a guide does on its own runs, and what it would have done on a tree's."""
 
     def __init__(self, guided: Problem, grower: Grower, steps: int) -> None:
-        sweep = surveyor(Stage.of(guided, "a guide"), steps, len(grower.starts))
-        self.act, self.grower, self.steps = (
-            as_function(guided.policy_at(guided.theta)),
-            grower,
-            steps,
-        )
-        visits = sweep(guided.policy.params, grower.starts)
-        self.own = self._on(wanted(sweep, visits, grower.weights, None))
+        self.stage, self.params = Stage.of(guided, "a guide"), guided.policy.params
+        self.grower, self.steps = grower, steps
+        sweep = surveyor(self.stage, steps, len(grower.starts))
+        self.own = followed(sweep, self.params, grower.starts, grower.weights)
         self._latest: dict[Node, Wanted] = {}
 
     def advice(self, trees: list[Node]) -> Wanted:
@@ -136,8 +133,10 @@ class _Adviser:
         return Wanted(*map(np.concatenate, zip(self.own, *self._latest.values(), strict=True)))
 
     def _on(self, seen: Wanted) -> Wanted:
-        padded = np.resize(seen.y, (1 << len(seen.y).bit_length(), seen.y.shape[1]))
-        return seen._replace(u=self.act(padded)[: len(seen.y)])
+        return seen._replace(u=self.stage.bind(self._act, (self.params,), [seen.y])(steps=1))
+
+    def _act(self, params: Any, data: Any, y: Array) -> Array:
+        return self.stage.wiring.law.timeless(params, y, 0 * y)
 
 
 def _size(tree: Tree) -> int:

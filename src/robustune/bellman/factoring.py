@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robustune.analysis.posing import policy_of
 from robustune.bellman.region import Region
 from robustune.describing import inputs
 from robustune.policies import Policy
@@ -51,9 +52,9 @@ def independent_groups(
     Shares of variance up to `tolerance` count as nothing.
     """
     size = max(map(np.size, inputs.limits(region, "region")))
-    function = function if isinstance(function, Policy) else getattr(function, "policy", function)
+    function = policy_of(function)
     if isinstance(function, Policy):
-        size, function = function.ny or 0, as_function(function)
+        size, function = function.ny or 0, _as_function(function)
     elif not callable(function):
         raise TypeError(f"function is {function!r}, but it must be a policy or a function.")
     box, rng = (
@@ -90,7 +91,7 @@ def independent_groups(
     return Groups(tuple(map(tuple, groups)), tuple(map(tuple, drives)), unused, effect, coupling)
 
 
-def as_function(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
+def _as_function(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
     """From rows of y to rows of u."""
     if not policy._ports:
         raise ValueError(

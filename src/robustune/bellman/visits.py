@@ -70,6 +70,28 @@ class Sweep:
     def _swept(self, params: Any, data: Any, x: Array) -> Visits:
         return self.stage.each(data, lambda loop, _: _along(self, at(loop, x)), params, self.law)
 
+    def forwards(self, params: Any, data: Any, x: Array) -> Any:
+        """y and u alone."""
+
+        def own(loop: ClosedLoop, _: Array) -> Any:
+            def there(z: Any, _: None) -> Any:
+                return step(loop, k, z)[0], (loop.y(k, z), loop.act(k, z)[0])
+
+            k, first = jnp.int64(0), at(loop, x).start()
+            return [rows[:: self.stride] for rows in lax.scan(there, first, length=self.kept)[1]]
+
+        return self.stage.each(data, own, params, self.law)
+
+    def weighed(self, weights: np.ndarray, finite: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Which visits count, with their weights and their starts. `weights` is by plant and start."""
+        start, plant, k = np.indices(finite.shape)
+        weight = weights[plant, start] * self.discount ** (k * self.stride)
+        if not (kept := finite & (weight > 0)).any():
+            raise ValueError(
+                "Every run diverges. Give the policy limits, or gains that hold some start."
+            )
+        return kept, weight[kept], start[kept]
+
 
 def _along(sweep: Sweep, loop: ClosedLoop) -> Visits:
     k, nothing, loops = jnp.int64(0), jnp.zeros(loop.ports.nu), NativeLoops()
@@ -121,21 +143,22 @@ def surveyor(stage: Stage, steps: int, starts: int, law: Law | None = None) -> S
     return Sweep(stage, steps, steps, stride, stage.discount, law)
 
 
+def followed(sweep: Sweep, params: Any, starts: np.ndarray, weights: np.ndarray) -> Wanted:
+    """The inputs that the policy gave, as if they were the best."""
+    y, u = sweep.stage.bind(sweep.forwards, (params,), [starts])(steps=sweep.steps)
+    kept, weight, start = sweep.weighed(weights, (abs(np.append(y, u, -1)) < 1e100).all(axis=-1))
+    return Wanted(y[kept], u[kept], weight, start, u[kept])
+
+
 def wanted(sweep: Sweep, visits: Visits, weights: np.ndarray, limits: Limits | None) -> Wanted:
-    """Newton's step in each input. `weights` is by plant and start.
+    """Newton's step in each input.
 
     Where runs part, Q_u is huge and holds for next to no distance. So the longest steps are cut short.
     """
-    start, plant, k = np.indices(visits.V.shape)
-    weight = weights[plant, start] * sweep.discount ** (k * sweep.stride)
-    kept = visits.are_finite() & (weight > 0)
-    if not kept.any():
-        raise ValueError(
-            "Every run diverges. Give the policy limits, or gains that hold some start."
-        )
+    kept, weight, start = sweep.weighed(weights, visits.are_finite())
     visits = visits.flat(kept)
     curvature = abs(visits.Q_uu.diagonal(axis1=1, axis2=2))
     change = -visits.Q_u / np.maximum(curvature, np.median(curvature, axis=0) + 1e-300)
     longest = np.quantile(abs(change), 0.98, axis=0)
     u = visits.u + change.clip(-longest, longest)
-    return Wanted(visits.y, u.clip(*limits) if limits else u, weight[kept], start[kept], visits.u)
+    return Wanted(visits.y, u.clip(*limits) if limits else u, weight, start, visits.u)

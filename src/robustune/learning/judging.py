@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robustune.analysis.posing import policy_of
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.learning.batches import is_random
@@ -50,7 +51,7 @@ def episodes(
     """
     steps = steps_of(problem, "episodes")
     if policy is not None:
-        problem = problem.but(policy=getattr(policy, "policy", policy))
+        problem = problem.but(policy=policy_of(policy))
     runs = (32 if is_random(problem) else 1) if runs is None else inputs.count(runs, "runs", 1)
     rng, plants = np.random.default_rng(inputs.count(seed, "seed", 0)), len(problem.plants)
     with Sampler(problem, steps, runs) as sampler, np.errstate(all="ignore"):
