@@ -11,7 +11,7 @@ from scipy.linalg import expm, solve_continuous_are
 
 import robustune as rt
 from robustune.costs import Quadratic
-from robustune.integration import tableau
+from robustune.integration import Rosenbrock, tableau
 from robustune.policies import PID, Function, Linear
 
 A, B = np.array([[0, 1, 0], [2, -0.3, 1], [0, -1, 0.5]]), np.array([[0, 0], [1, 0], [0.5, 1]])
@@ -213,10 +213,24 @@ def test_a_failed_integration_says_why(f, changes, message):
 
 def test_a_stiff_loop_turns_to_implicit_steps():
     """x follows cos(t) / K at once."""
-    pytest.importorskip("diffrax")
     problem = scalar(lambda t, x, u, p: 1e8 * (u + jnp.cos(t)), K=2.0, duration=np.pi)
     assert_allclose(problem.evaluate()[:2][1], -np.pi / 8, rtol=1e-6)
-    assert problem.backend == "xla"
+    assert problem.backend == "native"
+
+
+def test_implicit_steps_are_of_fourth_order():
+    def rates(t, y):
+        return jnp.array([y[1], jnp.cos(3 * t) - jnp.sin(y[0])])
+
+    @jax.jit
+    def end(n):
+        def step(i, y):
+            return Rosenbrock()(rates, 2 * i / n, y, 2 / n, 2).y
+
+        return jax.lax.fori_loop(0, n, step, jnp.array([1.0, 0]))
+
+    coarse, fine, finest = map(end, (40, 80, 160))
+    assert_allclose((coarse - fine) / (fine - finest), 16, rtol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from robustune.describing import extras
 from robustune.integration import tableau
 
 Rates = Callable[[Array, Array], Array]
@@ -60,20 +62,20 @@ class DormandPrince:
 
 
 @dataclass(frozen=True)
-class Diffrax:
-    """Kværnø's L-stable implicit pair of orders 5 and 4."""
+class Rosenbrock:
+    """The L-stable, linearly implicit method of order 4 with an estimate of order 3 (Hairer's RODAS).
+
+    Each stage solves (I / gamma - h J) k = h f + d h² f_t + Σ c k, for the Jacobian J at the start.
+    """
 
     def __call__(self, rates: Rates, t: Array, y: Array, h: Array, size: int) -> Stepped:
-        diffrax: Any = extras.require("diffrax", "stiff")
-        newton = diffrax.VeryChord(rtol=1e-10, atol=1e-13)
-        solver = diffrax.Kvaerno5(root_finder=newton, scan_kind="bounded")
-        # In units of the step, which may be zero and has a derivative of its own.
-        term = diffrax.ODETerm(lambda s, y, _: h * rates(t + s * h, y))
-        ends = jnp.zeros(()), jnp.ones(())
-        state = solver.init(term, *ends, y, None)
-        following, error, _, _, result = solver.step(term, *ends, y, None, state, False)
-        error = jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf)
-        return Stepped(following, lambda units: jnp.sum((error / units) ** 2), lambda: False)
+        f_t, J = jax.jacfwd(rates, (0, 1))(t, y)
+        inverse, ks = jnp.linalg.inv(np.eye(len(y)) / tableau.GAMMA - h * J), list[Array]()
+        for node, d, a, c in tableau.IMPLICIT_STAGES:
+            stage = sum(map(operator.mul, a, ks), y)
+            pushed = h * (rates(t + node * h, stage) + d * h * f_t)
+            ks.append(inverse @ sum(map(operator.mul, c, ks), pushed))
+        return Stepped(stage + ks[-1], lambda units: jnp.sum((ks[-1] / units) ** 2), lambda: False)
 
     def root(self, error: Array) -> Array:
-        return error**0.1
+        return jnp.sqrt(jnp.sqrt(jnp.sqrt(error)))

@@ -109,7 +109,9 @@ class Integrated:
         endless = strikes & (sinks | (fired & (t - log.struck < 10 * _RAPID * span)))
         rapid = jnp.where(t - log.latest < _RAPID * span, log.rapid + hit.any(), 0.0)
         steps, stiff_steps = log.steps + 1, log.stiff_steps + s.is_stiff
-        left = (self.pace.end - t) / s.natural
+        # A run may be one span of a longer one, which is then as stiff as this is.
+        share = jnp.minimum((self.pace.end - self.pace.begin) / self.pace.span, 1)
+        too_many = steps + (self.pace.end - t) / s.natural > share * MOST_STEPS
         sizes, peaks = abs(search.y[: search.size]), log.peaks[: search.size]
         is_wild = ((sizes >= peaks) & (sizes > 1e6 * self._size_of_start())).any()
         faults = {
@@ -118,7 +120,7 @@ class Integrated:
             Fault.ENDLESS: endless.any() | (rapid > 4 + 3 * len(modes)),
             Fault.GRAZING: grazes.any(),
             Fault.DONE: (is_last & ~hit.any()) | (fired & self.flow.ends).any(),
-            Fault.STIFF: (stiff_steps > 2000 + steps / 2) & (steps + left > MOST_STEPS),
+            Fault.STIFF: (stiff_steps > 20 + 2000 * share + steps / 2) & too_many,
             Fault.TOO_LONG: steps >= MOST_STEPS,
         }
         fault = jnp.zeros(())

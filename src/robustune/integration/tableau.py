@@ -1,7 +1,7 @@
-"""The coefficients of Dormand and Prince's explicit method of order 8 (Hairer, Nørsett and Wanner)."""
+"""The steppers' coefficients (Hairer and others, Solving Ordinary Differential Equations I and II)."""
 
 # fmt: off
-# Row i mixes the slopes so far into the next stage, whose time is the row's sum. The last ends the step.
+# DOP853. Each row mixes the slopes so far into a stage, whose time is the row's sum. The last ends the step.
 STAGES = (
     (0.05260015195876773,),
     (0.0197250569845379, 0.0591751709536137),
@@ -30,5 +30,20 @@ ERRORS = (
      -0.022355307863886294),
     (-0.18980075407240762, 0, 0, 0, 0, 4.450312892752409, 1.8915178993145003, -5.801203960010585,
      -0.4226823213237919, -0.1521609496625161, 0.20136540080403034, 0.02265179219836082),
+)
+
+# RODAS. A row has a stage's time, its share of f_t, and the mixes that make it and add to its slope.
+GAMMA = 0.25
+_FIFTH = 1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895
+IMPLICIT_STAGES = (
+    (0, 0.25, (), ()),
+    (0.386, -0.1043, (1.544,), (-5.6688,)),
+    (0.21, 0.1035, (0.9466785280815826, 0.2557011698983284),
+     (-2.430093356833875, -0.2063599157091915)),
+    (0.63, -0.0362, (3.314825187068521, 2.896124015972201, 0.9986419139977817),
+     (-0.1073529058151375, -9.594562251023355, -20.47028614809616)),
+    (1, 0, _FIFTH, (7.496443313967647, -10.24680431464352, -33.99990352819905, 11.7089089320616)),
+    (1, 0, (*_FIFTH, 1),
+     (8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136, -6.058818238834054)),
 )
 # fmt: on

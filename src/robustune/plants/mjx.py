@@ -20,6 +20,8 @@ from robustune.describing.leaves import Literal
 from robustune.plants.models import runge_kutta
 from robustune.plants.plant import Plant
 
+_TURNS = {0: 3, 1: 0}  # where the quaternion begins in a free joint's qpos, and in a ball joint's
+
 
 def from_mujoco(model: Any, *, dt: float | None = None, sensors: bool = False) -> Plant:
     """A MuJoCo model as a plant, whose state is `(qpos, qvel, act)` and whose input is `ctrl`.
@@ -104,6 +106,10 @@ def _functions(
         ]
         model, data = jax.tree.unflatten(structure, leaves)
         qpos, qvel, act = jnp.split(x, [model.nq, model.nq + model.nv])
+        for kind, first in zip(model.jnt_type, model.jnt_qposadr, strict=True):
+            if kind in _TURNS:  # MuJoCo takes a quaternion of zeros as no turn, and MJX does not
+                w = first + _TURNS[kind]
+                qpos = qpos.at[w].add(jnp.where((qpos[w : w + 4] == 0).all(), 1.0, 0.0))
         return model, data.replace(qpos=qpos, qvel=qvel, act=act)
 
     @jax.jit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -48,11 +49,9 @@ class ByIntegration(ByRollouts):
             run.best = None
 
     def _check(self, run: Run, theta: np.ndarray, steps: int, level: int) -> None:
-        """Of the value and the gradient. Two more small Hessians cost less than compiling a sweep."""
         integrator, objective = self.integrator, self.objective
-        compiled = run.method.order == 2 and objective.size <= 16
-        sweep = objective.hessian if compiled else objective.gradient
-        found = integrator.accurate(lambda: sweep(theta, steps)[:2], theta, level)
+        gradient = functools.partial(run.derivatives.gradient, objective, theta, steps)
+        found = integrator.accurate(gradient, theta, level)
         integrator.require_derivatives(lambda at, _: objective.rollouts(at, steps), theta, found)
 
     def evidence(self, verdict: Verdict) -> Evidence:

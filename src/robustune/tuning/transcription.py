@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from robustune.describing import inputs
 from robustune.describing.files import Place
 from robustune.problem import Problem
 from robustune.problem.continuous.integrator import SEARCHING, TICKS
-from robustune.problem.spans import ByHermiteSimpson, ByIntegrating, ByStepping
+from robustune.problem.spans import ByHermiteSimpson, ByIntegrating, ByStepping, Rule
 from robustune.tuning.checkpoints import Checkpoint
 from robustune.tuning.closing import Search, Transcribed
 from robustune.tuning.joining import BandedNewton
@@ -49,11 +50,10 @@ def multiple_shooting(
     count = None if segments is None else inputs.count(segments, "segments", 1)
 
     def solved() -> Verdict:
-        if not (integrator := search.integrator):
-            search.begin(count, ByStepping(), guess)
-            return search.joined()
-        search.begin(count, ByIntegrating(integrator.stepper), guess)
-        return solved() if integrator.stiffened() else _integrated(search)
+        if search.integrator:
+            return _integrated(search, lambda rule: search.begin(count, rule, guess))
+        search.begin(count, ByStepping(), guess)
+        return search.joined()
 
     return search.result(problem, "multiple_shooting", solved)
 
@@ -89,14 +89,17 @@ def collocation(
             search.begin(search.steps, ByStepping(), guess)
             return search.joined()
         search.begin(count, ByHermiteSimpson(), guess)
-        return _by_cubics(search)
+        return _by_cubics(search, guess)
 
     return search.result(problem, "collocation", solved)
 
 
-def _integrated(search: Search) -> Verdict:
+def _integrated(search: Search, begin: Callable[[Rule], None]) -> Verdict:
     """With finer steps, until those leave the spans joined."""
     assert search.integrator
+    begin(ByIntegrating(search.integrator.stepper))
+    if search.integrator.stiffened():
+        begin(ByIntegrating(search.integrator.stepper))
     while (verdict := search.joined()).converged and not search.integrator.is_finest:
         search.integrator.level += 1
         if search.measure() <= search.integrator.accuracy / 100:
@@ -104,10 +107,10 @@ def _integrated(search: Search) -> Verdict:
     return verdict
 
 
-def _by_cubics(search: Search) -> Verdict:
+def _by_cubics(search: Search, guess: ArrayLike | None) -> Verdict:
     """The error falls 16 times with each halving, unless a run crosses a kink."""
     assert search.integrator
-    integrator, costs = search.integrator, [math.inf, math.nan]
+    integrator, first, costs = search.integrator, search.unknowns, [math.inf, math.nan]
     is_smooth = all(batch.is_smooth for batch in search.objective.wiring.batches)
     while True:
         verdict = search.joined(math.inf if is_smooth else _MOST_AT_KINKS)
@@ -124,10 +127,11 @@ def _by_cubics(search: Search) -> Verdict:
         if 2 * (len(search.edges) - 1) > _MOST_INTERVALS:
             break
         search.halve()
-    search.cross_by(ByIntegrating(integrator.stepper))
-    if integrator.stiffened():
-        search.cross_by(ByIntegrating(integrator.stepper))
-    verdict = _integrated(search)
+    if search.gap < 1e-3:
+        verdict = _integrated(search, search.cross_by)
+    else:  # nothing that the cubics found is worth keeping
+        search.unknowns = first
+        verdict = _integrated(search, lambda rule: search.begin(None, rule, guess))
     return verdict._replace(status=f"{verdict.status}; no cubics fit, so the spans were integrated")
 
 

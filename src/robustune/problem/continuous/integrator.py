@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from robustune.describing import inputs
-from robustune.integration import Diffrax, DormandPrince, Fault, Stepper
+from robustune.integration import DormandPrince, Fault, Rosenbrock, Stepper
 from robustune.integration.branches import Hidden
 from robustune.integration.flow import MOST_STEPS
 from robustune.problem import blame, programs
@@ -211,7 +211,7 @@ class Integrator:
         return bool(calls)
 
     def _stiffen(self) -> None:
-        self.stepper, self._may_stiffen, self._counts = Diffrax(), False, {}
+        self.stepper, self._may_stiffen, self._counts = Rosenbrock(), False, {}
 
     @staticmethod
     def replaces(program: Any) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
+
 from robustune.costs.cost import Step
-from robustune.describing.snapshot import snapshot
+from robustune.describing.snapshot import Snapshot, snapshot
 from robustune.plants.events import numerical
 from robustune.problem.batch import Batch
 from robustune.problem.continuous.flow import BEST, GUARD
@@ -64,6 +66,10 @@ def refuse_unused(**options: Any) -> None:
 
 def _require_no_steps(wiring: Wiring) -> None:
     for batch in wiring.batches:
+        terms = batch.example.cost, batch.example.terminal, batch.example.probes
+        leaves = jax.tree.leaves(terms, lambda x: isinstance(x, Snapshot))
+        if not any(isinstance(leaf, Snapshot) for leaf in leaves):  # so they are quadratic forms
+            continue
 
         def everything(s: Step, batch: Batch = batch) -> Any:
             member = batch.first_in_trace()
