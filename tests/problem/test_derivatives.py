@@ -219,3 +219,13 @@ def test_an_overflow_that_the_cost_cannot_see_is_infinite(backend):
     for order in range(3):
         assert problem.evaluate(order=order).value == np.inf
     assert np.isnan(problem.evaluate().gradient).all()
+
+
+@pytest.mark.parametrize("starts", [1, 3])
+def test_sixty_states_under_diagonal_weights_match_the_lyapunov_solution(starts):
+    A, B, K = normal(60, 60) / 20, normal(60, 7), normal(7, 60) / 200
+    cost, x0 = rt.costs.Quadratic(np.arange(60) % 3, 0.5), normal(starts, 60)
+    given = {"plants": rt.Plant.linear(A, B, dt=1), "policy": rt.policies.Linear(K), "cost": cost}
+    exact = rt.Problem(**given, starts=x0).evaluate()
+    found = rt.Problem(**given, starts=x0, duration=70).evaluate()
+    assert_allclose(np.hstack(found[:2]), np.hstack(exact[:2]), rtol=1e-8)

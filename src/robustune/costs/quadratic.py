@@ -43,13 +43,13 @@ class Quadratic(Cost):
         R = _input_weight(self.R, s, name, plant)
         if isinstance(s, End):
             _input_weight(self.N, s, name, plant)
-            return Terms((_Form(Sparse(Q), Sparse(goal)),), inputs.is_semidefinite(Q), aim, Q.any())
+            return Terms((_Form(_packed(Q), Sparse(goal)),), inputs.is_semidefinite(Q), aim, Q.any())
         N = inputs.cross_term(self.N, f"{name}.N", nx, len(R))
         u_goal = inputs.vector(
             0 if self.u_goal is None else self.u_goal, f"{name}.u_goal", len(R), "input"
         )
         form = _Form(
-            Sparse(Q), Sparse(goal), Sparse(R), Sparse(u_goal), Sparse(2 * N) if N.any() else None
+            _packed(Q), Sparse(goal), _packed(R), Sparse(u_goal), Sparse(2 * N) if N.any() else None
         )
         weights = None if goal.any() or u_goal.any() else Weights(Q, R, N, np.zeros(s.y.shape * 2))
         joint = np.block([[Q, N], [N.T, R]])
@@ -70,7 +70,7 @@ class Tracking(Cost):
         nx, ny = s.x.shape[0], s.y.shape[0]
         Q = inputs.square(self.Q, f"{name}.Q", ny, f"{plant} has {counted(ny, 'output')}")
         R = _input_weight(self.R, s, name, plant)
-        form = _ErrorForm(Sparse(Q), Sparse(R) if R.any() else None)
+        form = _ErrorForm(_packed(Q), _packed(R) if R.any() else None)
         never_negative = inputs.is_semidefinite(Q) and (not R.any() or inputs.is_semidefinite(R))
         weights = Weights(np.zeros((nx, nx)), R, np.zeros((nx, len(R))), Q)
         return Terms((form,), never_negative, None, False, weights)
@@ -118,15 +118,25 @@ class _Form:
         return value if self.twice_N is None else value + x @ (self.twice_N @ u)
 
 
+def _packed(symmetric: np.ndarray) -> Sparse:
+    """A large diagonal matrix is held as a vector, which compiles to a loop and not entry by entry."""
+    is_diagonal = np.count_nonzero(symmetric) == np.count_nonzero(symmetric.diagonal())
+    return Sparse(symmetric.diagonal() if is_diagonal and len(symmetric) > 48 else symmetric)
+
+
+def _times(packed: Array, x: Array) -> Array:
+    return packed @ x if packed.ndim == 2 else packed * x
+
+
 @jax.custom_jvp
 def _form(symmetric: Array, x: Array) -> Array:
-    return x @ (symmetric @ x)
+    return x @ _times(symmetric, x)
 
 
 @functools.partial(_form.defjvp, symbolic_zeros=True)
 def _form_derivative(values: Any, changes: Any) -> tuple[Array, Any]:
     """Symmetry makes the product rule's two terms equal, which halves the work."""
     (S, x), (dS, dx) = values, changes
-    Sx = S @ x
+    Sx = _times(S, x)
     change = 0.0 if isinstance(dx, SymbolicZero) else 2 * (Sx @ dx)
-    return x @ Sx, change if isinstance(dS, SymbolicZero) else change + x @ (dS @ x)
+    return x @ Sx, change if isinstance(dS, SymbolicZero) else change + x @ _times(dS, x)

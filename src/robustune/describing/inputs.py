@@ -47,6 +47,8 @@ def all_finite(values: np.ndarray) -> bool:
 
 def number(value: Any, name: str, *, positive: bool = False) -> float:
     """One finite number, at least zero."""
+    if isinstance(value, float) and 0 < value < math.inf:
+        return float(value)
     given = array(value, name)
     if given.size == 1 and getattr(value, "dtype", None) == np.float32:
         given = np.array(float(str(np.ravel(value)[0])))  # 0.05, not 0.05000000074505806

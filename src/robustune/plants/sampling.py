@@ -114,7 +114,8 @@ def _held(A: np.ndarray, B: np.ndarray, span: float) -> tuple[np.ndarray, np.nda
     """The exact response of dx/dt = A x + B u over a span, with u constant."""
     from scipy.linalg import expm  # slow to import, and only sampling needs it
 
-    n = len(A)
+    n, rates = len(A), np.zeros((sum(B.shape),) * 2)
+    rates[:n, :n], rates[:n, n:] = A, B
     with np.errstate(all="ignore"):
-        both = expm(span * np.block([[A, B], [np.zeros((B.shape[1], n + B.shape[1]))]]))
+        both = expm(span * rates)
     return both[:n, :n], both[:n, n:]

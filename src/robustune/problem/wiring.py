@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
@@ -22,9 +21,9 @@ from robustune.plants import Plant
 from robustune.plants.models import Model
 from robustune.policies import Policy
 from robustune.policies.parameters import Parameters
-from robustune.policies.policy import Ports
 from robustune.problem.batch import Batch
 from robustune.problem.draws import Shocks
+from robustune.problem.kinds import common_ports, form_of, kinds_of
 from robustune.problem.loop import Member, Probe
 from robustune.problem.noise import Noise
 from robustune.problem.scenario import Cases, Scenario, starts_of
@@ -59,15 +58,13 @@ class Wiring:
         self.spreads = False  # whether the cost's sweeps carry a covariance
         self.cluster: Cluster | None = None  # that shares the batches
         self._roots: dict[Shocks, Shocks] = {}
-        models = _traced(plants, start_size)
-        self.ports = _common_ports(plants, models)
+        self._plants, self._kinds = list(plants.values()), kinds_of(plants, start_size)
+        self.ports = common_ports(self._kinds)
         policy, self.law = policy.connected(self.ports, self.names[0])
         self.parameters = Parameters(policy)
-        self.time_varying = [
-            n for n, m in zip(self.names, models, strict=True) if m.core.reads_time
-        ]
+        self.time_varying = [kind.name for kind in self._kinds if kind.model.core.reads_time]
         self.integrator: Integrator | None = None  # of a continuous cost
-        hybrid = (n for n, m in zip(self.names, models, strict=True) if m.core.events)
+        hybrid = (kind.name for kind in self._kinds if kind.model.core.events)
         self.eventful = next((f"{name} has events" for name in hybrid), "")  # why, if it is
         if not events:
             self.require_no_events("This")
@@ -75,7 +72,7 @@ class Wiring:
         self.time_invariant = not (self.time_varying or self.law.time_indexed or self.eventful)
         self.linear_plants = all(plant.is_linear for plant in plants.values())
         choices: dict[str, list[Backend]] = {"native": ["native"], "xla": ["xla"]}
-        self.models, self._executors = models, choices.get(backend, ["native", "xla"])
+        self._executors = choices.get(backend, ["native", "xla"])
         self._form_batches(costs, terminals)
 
     def _form_batches(
@@ -87,28 +84,41 @@ class Wiring:
         self._given = costs, terminals
         self._probes: dict[Any, tuple[Probe, ...]] = {}
         self._terms: dict[Any, Terms] = {}
-        self.costs = [self._term(costs, i, Step) for i in range(len(self.models))]
-        members = [
-            Member(
-                model,
-                self.costs[i].parts,
-                self._term(terminals, i, End).parts,
-                self._probed(watched, i),
-                self._shaken(i),
-            )
-            for i, model in enumerate(self.models)
-        ]
+        self.costs: list[Terms] = [Terms(())] * len(self.names)
+        examples: dict[Any, Member] = {}
+        alike: dict[Any, dict[int, list[Any]]] = defaultdict(dict)
+        for kind in self._kinds:
+            charged: dict[Any, list[int]] = defaultdict(list)
+            for i in kind.numbers:
+                charged[costs and id(costs[i][1]), terminals and id(terminals[i][1])].append(i)
+            for places in charged.values():
+                core, i = kind.model.core, places[0]
+                cost, terminal = (
+                    self._term(costs, core, i, Step),
+                    self._term(terminals, core, i, End),
+                )
+                extras = self._probed(watched, core, i), self._shaken(core, i)
+                form, leaves = form_of(
+                    member := Member(kind.model, cost.parts, terminal.parts, *extras)
+                )
+                examples.setdefault(form, member)
+                alike[form] |= kind.spliced(leaves, places)
+                for i in places:
+                    self.costs[i] = cost
         self.never_negative = all(terms.never_negative for terms in self._terms.values())
         self.goal = next((t.goal for t in self._terms.values() if t.goal is not None), None)
-
-        alike: dict[Any, list[int]] = defaultdict(list)
-        flat = [jax.tree.flatten(member) for member in members]
-        for i, (leaves, structure) in enumerate(flat):
-            alike[structure, tuple(leaf.shape for leaf in leaves)].append(i)
         self.batches = [
-            Batch(self, places, members[places[0]], [flat[i][0] for i in places], self._executors)
-            for places in alike.values()
+            Batch(
+                self, sorted(rows), examples[form], [rows[i] for i in sorted(rows)], self._executors
+            )
+            for form, rows in sorted(alike.items(), key=lambda item: min(item[1]))
         ]
+
+    @functools.cached_property
+    def models(self) -> list[Model]:
+        """Each plant's, traced."""
+        functions = {i: kind.functions for kind in self._kinds for i in kind.numbers}
+        return [plant.model.with_functions(functions[i]) for i, plant in enumerate(self._plants)]
 
     @property
     def identity(self) -> Hashable:
@@ -130,8 +140,7 @@ class Wiring:
         traced = Computation(everything, params, shaped(dtype=int), shaped(), law.memory, ny, ny)
         return *traits, self.parameters.identity, traced
 
-    def _shaken(self, i: int) -> Shocks | None:
-        core = self.models[i].core
+    def _shaken(self, core: Any, i: int) -> Shocks | None:
         sizes = Shocks(core.nw, core.ny, core.start_size, np.size(self.law.memory))
         if self._noise and sizes not in self._roots:
             self._roots[sizes] = self._noise.roots(sizes, self.names[i])
@@ -150,9 +159,8 @@ class Wiring:
         other._form_batches(*(self._given if costs else (None, None)), watched)
         return other
 
-    def _probed(self, watched: Sequence[Watched], i: int) -> tuple[Probe, ...]:
-        core, plant = self.models[i].core, self.names[i]
-        key = core.nominal_size, core.nw
+    def _probed(self, watched: Sequence[Watched], core: Any, i: int) -> tuple[Probe, ...]:
+        plant, key = self.names[i], (core.nominal_size, core.nw)
         if key not in self._probes:
             s = example_step(core, self.law.memory, self.parameters.policy.params)
             self._probes[key] = tuple(
@@ -184,7 +192,7 @@ class Wiring:
     def cases(
         self, scenarios: dict[str, Scenario], x0: np.ndarray | None, steps: int | None
     ) -> Cases:
-        cores = {name: model.core for name, model in zip(self.names, self.models, strict=True)}
+        cores = {kind.name: kind.model.core for kind in self._kinds}
         if x0 is not None:
             self.require_startable(x0, "The start")
         return Cases.of(scenarios, x0, cores, self.ports.dt, steps)
@@ -194,7 +202,10 @@ class Wiring:
         scenario = Scenario() if scenario is None else scenario
         starts_of({"scenario": scenario})
         last = {}
-        for field, size in (("reference", self.ports.ny), ("disturbance", self.models[0].core.nw)):
+        for field, size in (
+            ("reference", self.ports.ny),
+            ("disturbance", self._kinds[0].model.core.nw),
+        ):
             signal = getattr(scenario, field)
             if callable(signal):
                 raise ValueError(
@@ -219,10 +230,10 @@ class Wiring:
                 f"{self.law.steps}. Lengthen it, or use duration={self.law.steps * self.ports.dt:g}."
             )
 
-    def _term(self, costs: Sequence[Named] | None, i: int, kind: Any) -> Terms:
+    def _term(self, costs: Sequence[Named] | None, core: Any, i: int, kind: Any) -> Terms:
         if costs is None:
             return Terms(())
-        (name, cost), core = costs[i], self.models[i].core
+        name, cost = costs[i]
         key = id(cost), kind, core.nominal_size, core.nw
         if key not in self._terms:
             s = example_step(core, self.law.memory, self.parameters.policy.params)
@@ -231,7 +242,7 @@ class Wiring:
         return self._terms[key]
 
     def require_startable(self, starts: Any, name: str) -> None:
-        for plant, model in zip(self.names, self.models, strict=True):
+        for plant, model, *_ in self._kinds:
             model.require_meaningful_state(
                 plant, f"{name} sets", getattr(model.core, "opaque", False) and np.any(starts)
             )
@@ -258,39 +269,6 @@ def _check_types(plants: dict[str, Plant], policy: Policy, backend: str) -> None
         )
     if backend not in ("auto", "native", "xla"):
         raise ValueError(f"backend is {backend!r}, but it must be 'auto', 'native' or 'xla'.")
-
-
-def _traced(plants: dict[str, Plant], start_size: int | None) -> list[Model]:
-    """Each plant's model. Plants with the same functions and shapes are traced once."""
-    functions: dict[Any, Any] = {}
-    models = []
-    for name, plant in plants.items():
-        core = plant.model.core
-        leaves, structure = jax.tree.flatten(core)
-        key = structure, tuple(leaf.shape for leaf in leaves)
-        if key not in functions:
-            functions[key] = core.traced(name, start_size)
-        models.append(plant.model.with_functions(functions[key]))
-    return models
-
-
-def _common_ports(plants: dict[str, Plant], models: Sequence[Model]) -> Ports:
-    ports = [
-        Ports(p.dt, m.core.ny, m.core.nu) for p, m in zip(plants.values(), models, strict=True)
-    ]
-    first = next(iter(plants))
-    for name, own in zip(plants, ports, strict=True):
-        if not math.isclose(own.dt, ports[0].dt, rel_tol=1e-9):
-            raise ValueError(
-                f"{name} has dt={own.dt:g}, but {first} has dt={ports[0].dt:g}. One controller runs "
-                "at one rate: give each plant the same dt, with plant.sampled(dt) if it is continuous."
-            )
-        if own[1:] != ports[0][1:]:
-            raise ValueError(
-                f"{name} has {own}, but {first} has {ports[0]}. One policy must fit them all: use "
-                "`observe`, or C, to give each the same outputs."
-            )
-    return ports[0]
 
 
 def require_sampled(plants: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ from robustune.compiler.tensors import (
 from robustune.compiler.tiles import Product, strips
 
 _MOST_TERMS = 400
-_LONGEST_SUM = 48
+_LONGEST_LINE = 48
 
 
 @rule("dot_general")
@@ -41,7 +41,8 @@ def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
         return convert(x, site.dtype) * convert(y, site.dtype)
 
     used_a, used_b = _non_zeros(a), _non_zeros(b)
-    long = a.shape[2] > _LONGEST_SUM and used_a.all() and used_b.all()
+    lines = [x.shape[1] for x in (a, b) if not isinstance(x, Scalars)]
+    long = max([a.shape[2], *lines]) > _LONGEST_LINE and used_a.all() and used_b.all()
     if long or (used_a.sum(1) * used_b.sum(1)).sum() > _MOST_TERMS:
         sparse = [used.sum() <= min(_MOST_TERMS, used.size / 3) for used in (used_a, used_b)]
         if a.shape[0] == 1 and any(sparse):
