@@ -13,15 +13,17 @@ import sys
 import tempfile
 import time
 import timeit
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # before BLAS counts the cores
 os.environ["ROBUSTUNE_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 
+import casadi
+import crocoddyl
 import jax.numpy as jnp
 import numpy as np
+from calls.planning import with_do_mpc
 
 import robustune as rt
 from robustune.planning import MPC, ddp
@@ -58,8 +60,6 @@ def race(job, problem, options, peers):
 
 
 def unicycle():
-    import crocoddyl
-
     def f(t, x, u, params):
         return x + 0.1 * jnp.array([u[0] * jnp.cos(x[2]), u[0] * jnp.sin(x[2]), u[1]])
 
@@ -97,16 +97,12 @@ def unicycle():
 
 
 def pendulum_in_casadi(x, u, mass):
-    import casadi
-
     turn = (u - 4.905 * mass * casadi.sin(x[0])) / (0.3342 * mass)
     following = casadi.vertcat(x[0] + DT * x[1] + DT**2 / 2 * turn, x[1] + DT * turn)
     return following, DT / 2 * (0.1 * (x[0] - np.pi) ** 2 + u**2)
 
 
 def swing_up():
-    import casadi
-
     guess, P = swing.three_swings(), rt.lqr(swing.PLANT, swing.COST).P
     x, u = casadi.SX.sym("x", 2), casadi.SX.sym("u")
     step = casadi.Function("step", [x, u], pendulum_in_casadi(x, u, 1)).map(swing.STEPS)
@@ -148,42 +144,6 @@ def swing_up():
         peers.clear()
 
 
-def with_do_mpc(plants, ipopt):
-    import casadi
-    import do_mpc
-
-    model = do_mpc.model.Model("discrete", "SX")
-    x, u = model.set_variable("_x", "x", (2, 1)), model.set_variable("_u", "u")
-    mass, P = model.set_variable("_p", "mass"), model.set_variable("_p", "P", (2, 2))
-    following, stage = pendulum_in_casadi(x, u, mass)
-    model.set_rhs("x", following)
-    model.set_expression("stage", stage)
-    model.set_expression("terminal", casadi.bilin(P, x - TOP, x - TOP))
-    model.setup()
-    mpc = do_mpc.controller.MPC(model)
-    mpc.set_param(
-        n_horizon=20, n_robust=1, t_step=DT, store_lagr_multiplier=False, store_solver_stats=[]
-    )
-    mpc.settings.supress_ipopt_output()
-    mpc.settings.nlpsol_opts.update({f"ipopt.{name}": value for name, value in ipopt.items()})
-    mpc.set_objective(lterm=model.aux["stage"], mterm=model.aux["terminal"])
-    mpc.set_rterm(u=0)
-    mpc.bounds["lower", "_u", "u"], mpc.bounds["upper", "_u", "u"] = -3, 3
-    values = mpc.get_p_template(len(plants))
-    for i, plant in enumerate(plants):
-        values["_p", i, "mass"], values["_p", i, "P"] = plant.params, rt.lqr(plant, swing.COST).P
-    mpc.set_p_fun(lambda t: values)
-    mpc.setup()
-
-    def begun(start):
-        mpc.reset_history()
-        mpc.x0, mpc.u0 = start, 0
-        mpc.set_initial_guess()
-        return lambda x: mpc.make_step(x[:, None])
-
-    return begun
-
-
 def mpc():
     plants = [swing.PLANT.with_params(mass) for mass in (0.8, 1, 1.2)]
 
@@ -208,17 +168,13 @@ def mpc():
                 x = x + DT * np.array([x[1] + DT / 2 * turn, turn])
         return costs, np.array(times)
 
-    pushes = dict.fromkeys(("warm_start_bound_push", "warm_start_mult_bound_push"), 1e-9)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of its optional features
-        contenders = {
-            "robustune, first input shared": ours(shared=DT),
-            "robustune, all inputs shared": ours(),
-            "do-mpc": with_do_mpc(plants, {}),
-            "do-mpc, warm IPOPT": with_do_mpc(
-                plants, {"warm_start_init_point": "yes", "mu_init": 1e-8, **pushes}
-            ),
-        }
+    values = [(plant.params, rt.lqr(plant, swing.COST).P) for plant in plants]
+    contenders = {
+        "robustune, first input shared": ours(shared=DT),
+        "robustune, all inputs shared": ours(),
+        "do-mpc": with_do_mpc(pendulum_in_casadi, 2, 1, values, 3, TOP, warm=False),
+        "do-mpc, warm IPOPT": with_do_mpc(pendulum_in_casadi, 2, 1, values, 3, TOP),
+    }
     print(
         "| Controller | Median step, µs | Mean | Longest | Closed-loop costs |\n|---|--:|--:|--:|---|"
     )

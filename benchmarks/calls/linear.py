@@ -4,6 +4,7 @@ python-control uses SLICOT if `slycot` is installed, and is then quicker.
 """
 
 import control
+import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 from scipy.optimize import minimize
@@ -58,8 +59,6 @@ def chain(x, u, xp):
 
 
 def linearized(states):
-    import jax.numpy as jnp
-
     plant = rt.Plant(lambda t, x, u, params: chain(x, u, jnp), dt=0, nx=states, nu=1)
     return rt.linear.linearize(plant, u=0.5).model.matrices().A
 
@@ -115,7 +114,7 @@ def output_feedback(plants):
         cost=COST,
         starts=np.eye(len(B)),
     )
-    return rt.tune(problem, progress=False).cost
+    return rt.tune(problem, restarts=0, progress=False).cost  # one start, as the peer has
 
 
 CALLS = [

@@ -86,21 +86,28 @@ def closed_loop(step, plant, x):
     return total
 
 
-def with_do_mpc(dynamics, nx, nu, values, limit):
-    """Each of the `values` is a parameter and its terminal weight. They share the first input."""
+def with_do_mpc(stage, nx, nu, values, limit, goal=0, warm=True):
+    """`stage(x, u, p)` is the next state and the cost. Each of the `values` is a p and its terminal weight.
+
+    The models share the first input. The result takes a start, and gives a step from a fresh controller.
+    """
     model = do_mpc.model.Model("discrete", "SX")
     x, u = model.set_variable("_x", "x", (nx, 1)), model.set_variable("_u", "u", (nu, 1))
     p, P = model.set_variable("_p", "p"), model.set_variable("_p", "P", (nx, nx))
-    model.set_rhs("x", dynamics(x, u, p))
-    model.set_expression("stage", casadi.sumsqr(x) + 0.1 * casadi.sumsqr(u))
-    model.set_expression("terminal", casadi.bilin(P, x, x))
+    following, cost = stage(x, u, p)
+    model.set_rhs("x", following)
+    model.set_expression("stage", cost)
+    model.set_expression("terminal", casadi.bilin(P, x - casadi.DM(goal), x - casadi.DM(goal)))
     model.setup()
     mpc = do_mpc.controller.MPC(model)
-    mpc.set_param(n_horizon=HORIZON, n_robust=1, t_step=DT, store_solver_stats=[])
+    mpc.set_param(
+        n_horizon=HORIZON, n_robust=1, t_step=DT, store_lagr_multiplier=False, store_solver_stats=[]
+    )
     mpc.settings.supress_ipopt_output()
-    warm = {"warm_start_init_point": "yes", "mu_init": 1e-8}
-    warm |= dict.fromkeys(("warm_start_bound_push", "warm_start_mult_bound_push"), 1e-9)
-    mpc.settings.nlpsol_opts.update({f"ipopt.{name}": value for name, value in warm.items()})
+    if warm:
+        options = {"warm_start_init_point": "yes", "mu_init": 1e-8}
+        options |= dict.fromkeys(("warm_start_bound_push", "warm_start_mult_bound_push"), 1e-9)
+        mpc.settings.nlpsol_opts.update({f"ipopt.{name}": x for name, x in options.items()})
     mpc.set_objective(lterm=model.aux["stage"], mterm=model.aux["terminal"])
     mpc.set_rterm(u=0)
     mpc.bounds["lower", "_u", "u"], mpc.bounds["upper", "_u", "u"] = -limit, limit
@@ -109,8 +116,18 @@ def with_do_mpc(dynamics, nx, nu, values, limit):
         template["_p", i, "p"], template["_p", i, "P"] = own, weight
     mpc.set_p_fun(lambda t: template)
     mpc.setup()
-    mpc.set_initial_guess()
-    return lambda x: mpc.make_step(x[:, None])
+
+    def begun(start):
+        mpc.reset_history()
+        mpc.x0, mpc.u0 = start, np.zeros(nu)
+        mpc.set_initial_guess()
+        return lambda x: mpc.make_step(x[:, None])
+
+    return begun
+
+
+def priced(following, x, u):
+    return following, casadi.sumsqr(x) + 0.1 * casadi.sumsqr(u)
 
 
 def weight(A, B):
@@ -127,7 +144,11 @@ def their_balancing(count):
         (g, weight(np.eye(2) + DT * np.array([[0, 1], [g, -0.1]]), np.array([[0], [DT]])))
         for g in models.gravities(count)
     ]
-    step = with_do_mpc(lambda *args: casadi.vertcat(*pendulum(*args, casadi.sin)), 2, 1, values, 5)
+
+    def stage(x, u, g):
+        return priced(casadi.vertcat(*pendulum(x, u, g, casadi.sin)), x, u)
+
+    step = with_do_mpc(stage, 2, 1, values, 5)(START)
     return closed_loop(step, lambda x, u: pendulum(x, u, 10), START)
 
 
@@ -144,9 +165,11 @@ def regulating(states):
 
 def their_regulating(states):
     A, B = dense(states)
-    step = with_do_mpc(
-        lambda x, u, p: casadi.DM(A) @ x + casadi.DM(B) @ u, *B.shape, [(0, weight(A, B))], 1
-    )
+
+    def stage(x, u, p):
+        return priced(casadi.DM(A) @ x + casadi.DM(B) @ u, x, u)
+
+    step = with_do_mpc(stage, *B.shape, [(0, weight(A, B))], 1)(np.ones(states))
     return closed_loop(step, lambda x, u: A @ x + B @ u, np.ones(states))
 
 

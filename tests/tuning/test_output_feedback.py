@@ -35,24 +35,27 @@ def test_reference_example(options, K, cost):
     assert_allclose(result.cost, cost, atol=1e-8)
 
 
-@pytest.mark.parametrize("policy", [Linear([0.15, 0.25]), DYNAMIC, DYNAMIC.fixed(A=np.eye(2))])
+@pytest.mark.parametrize("policy", [Linear([0.15, 0.25]), DYNAMIC])
 @pytest.mark.parametrize("discount", [1, 0.9])
 def test_lyapunov_equations_agree_with_rollouts(policy, discount):
-    exact, rolled = (
-        rt.Problem(
-            plants=[PLANT, PLANT.with_delay(2).with_input_filter(3, 0.7)],
-            policy=policy,
-            cost=Quadratic([1, 2, 3], 2, [0.1, 0, 0.2]) + 0.5 * Tracking([1, 4], 1),
-            starts=normal(2, 3),
-            weights=[[1, 2], [0.5, 3]],
-            discount=discount,
-            backend=backend,
-        ).evaluate(order=2)
-        for backend in ("auto", "native")
+    problem = rt.Problem(
+        plants=[PLANT, PLANT.with_delay(2).with_input_filter(3, 0.7)],
+        policy=policy,
+        cost=Quadratic([1, 2, 3], 2, [0.1, 0, 0.2]) + 0.5 * Tracking([1, 4], 1),
+        starts=normal(2, 3),
+        weights=[[1, 2], [0.5, 3]],
+        discount=discount,
     )
+    exact, rolled = problem.evaluate(order=2), problem.but(backend="native").evaluate(order=2)
     assert exact.value < np.inf
     for a, b in zip(exact, rolled, strict=True):
         assert_allclose(a, b, rtol=1e-9)
+    if policy is DYNAMIC:
+        free = np.delete(np.arange(len(problem.theta)), [0, 3])  # A's diagonal
+        fewer = problem.but(policy=policy.fixed(A=np.eye(2))).evaluate(order=2)
+        wanted = rolled.value, rolled.gradient[free], rolled.hessian[np.ix_(free, free)]
+        for a, b in zip(fewer, wanted, strict=True):
+            assert_allclose(a, b, rtol=1e-9)
 
 
 @pytest.mark.parametrize("dt", [0, 1])

@@ -71,16 +71,14 @@ class Fleet:
         ]
         return Ensemble(loops, groups, steps)
 
-    def bound(
-        self, program: Callable[..., Any], *args: Any, traits: Hashable = ()
-    ) -> compiler.Call:
+    def bound(self, program: Callable[..., Any], *args: Any, traits: Hashable) -> compiler.Call:
         """`program(fleet, loops, *args)` on the first executor that can run it.
 
-        Fleets that are alike share its code, so `traits` must hold whatever else the program reads.
+        Fleets that are alike share its code, so `traits` must name the program, and whatever else it reads.
         """
         batches = (batch.identity(Fleet.bound) for batch in self.wiring.batches)
         lines = (part.tobytes() for own in self.lines for part in own)
-        identity = program.__qualname__, traits, *batches, *lines
+        identity = traits, *batches, *lines
         for backend in self.wiring.batches[0].executors:
             try:
                 return compiler.compile(

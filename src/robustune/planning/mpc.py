@@ -129,7 +129,7 @@ class MPC:
         sizes = {model.core.start_size for model in wiring.models}
         if at is None and wiring.goal is not None and sizes == {wiring.goal.size}:
             at = wiring.goal
-        aim = preparing.Aim(at, u_goal, None if retained is None else u_goal)
+        aim = preparing.Aim(span.steps, at, u_goal, None if retained is None else u_goal)
         self._program = Receding(
             horizon=span,
             leaves=fleet.leaves,
@@ -162,7 +162,7 @@ class MPC:
         self._no_reference = np.zeros((span.steps + 1, span.ny))
         self._first = jax.tree.leaves(self._program.first)
         args = np.zeros(span.ny), self._no_reference, self._first, self._budget, self._program
-        self._run = fleet.bound(_step, *args)
+        self._run = fleet.bound(_step, *args, traits="MPC")
         self.reset()
 
     @property

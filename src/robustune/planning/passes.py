@@ -32,7 +32,7 @@ class Change(NamedTuple):
     """To a plan: δv = size · v + K δS on each step, from a start whose parameters move by size · p."""
 
     v: Array
-    K: Array
+    K: Any  # None for no feedback
     p: Array
     gain: Array  # what the model expects the whole change to save
     noise: Array  # what rounding the states does to the cost
@@ -59,7 +59,7 @@ def forward(
 
     def step(k: Array, carry: tuple[Array, Array], row: Any) -> Any:
         (S, costs), (planned, old, shift, K, limits) = carry, row
-        v = (old + size * shift) + K @ (S - planned)
+        v = (old + size * shift) + (0.0 if K is None else K @ (S - planned))
         v = v if limits is None else jnp.clip(v, *limits)
         if ensemble.bilinear:
             v = _as_modelled(ensemble, k, (planned, old), (S, v), limits)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from robustune.describing.snapshot import snapshot
 from robustune.linear.design import as_noise
 from robustune.planning import targets
 from robustune.planning.estimation import Covariances, Estimate, uncertain_states
-from robustune.planning.fleet import Fleet, Leaves
+from robustune.planning.fleet import Fleet
 from robustune.planning.horizon import Horizon
 from robustune.planning.receding import Memory, Warm
 from robustune.planning.targets import Foreseen, Target
@@ -63,6 +64,7 @@ def covariances(wiring: Wiring, noise: Noise | None) -> list[Covariances]:
 class Aim(NamedTuple):
     """How each model's first target is sought."""
 
+    k: Any  # the step
     at: Any  # a nominal state, or None for zero
     u: Any
     seen_input: Any  # as in `Foreseen`
@@ -74,12 +76,15 @@ def first_memory(
     """Each model is believed to be at the nominal `start`. The input is zero if the actuator `rests`."""
     fleet, wiring, steps = watch.fleet, watch.fleet.wiring, horizon.steps
 
-    def survey(fleet: Fleet, loops: Loops, start: Any, aim: Any, leaves: list[Leaves]) -> Any:
-        models = fleet.ensemble(loops, leaves, steps, Foreseen)
-        starts = models.each(lambda course: course.under(x0=start).start())
-        return starts, aim and models.each(lambda course: _rest(course, steps, aim))
+    def surveyed(seeks: bool) -> Any:
+        program = functools.partial(_survey, seeks=seeks)
+        return bare.bound(program, start, aim, bare.leaves, traits=("survey", seeks))()
 
-    starts, surveys = fleet.bound(survey, start, aim, fleet.leaves, traits=steps)()
+    # Most plants are held where they already rest, and then no search need be compiled.
+    bare = Fleet(watch.bare)
+    starts, surveys = surveyed(False)
+    if surveys and not all(found.all() for _, found, *_ in surveys):
+        starts, surveys = surveyed(True)
     estimates = []
     for batch, z in zip(wiring.batches, starts, strict=True):
         P = np.tile(np.eye(uncertain_states(batch.example.model.core)), (len(z), 1, 1))
@@ -101,16 +106,25 @@ def first_memory(
     return jax.tree.map(lambda leaf: np.array(leaf, float), memory)
 
 
-def _rest(course: Foreseen, k: int, aim: Aim) -> tuple[Target, Array, Array, Array, Array]:
+def _survey(fleet: Fleet, loops: Loops, start: Any, aim: Any, leaves: Any, seeks: bool) -> Any:
+    models = fleet.ensemble(loops, leaves, 0, Foreseen)
+    starts = models.each(lambda course: course.under(x0=start).start())
+    return starts, aim and models.each(lambda course: _rest(course, aim, seeks))
+
+
+def _rest(course: Foreseen, aim: Aim, seeks: bool) -> tuple[Target, Array, Array, Array, Array]:
     """The target, whether it was found, and there the derivatives of the step, cost and output."""
-    course = targets.unlimited(course)
+    course, k = targets.unlimited(course), aim.k
     z = course.start() if aim.at is None else course.lifted(aim.at)
     if aim.at is not None:  # a cost that tracks is asked to stay there
-        course = course.under(r=course.y(jnp.int64(k), z)[None])
-    first = Target(z, aim.u, jnp.zeros_like(z), jnp.zeros(z.shape * 2))
-    target, found = targets.resting(course.but(seen_input=aim.seen_input), k, first)
-    _, F_T, _, H = targets.plain_expansion(course, k, target.z, target.u)
-    return target, found, F_T, H, course.jacobian(lambda z: course.y(jnp.int64(k), z))(target.z)
+        course = course.under(r=course.y(k, z)[None])
+    target = Target(z, aim.u, jnp.zeros_like(z), jnp.zeros(z.shape * 2))
+    if seeks:
+        target, found = targets.resting(course.but(seen_input=aim.seen_input), k, target)
+    following, F_T, slope, H = targets.plain_expansion(course, k, target.z, target.u)
+    if not seeks:
+        found = (slope == 0).all() & (abs(following - z) <= 1e-15 * abs(z).max()).all()
+    return target, found, F_T, H, course.jacobian(lambda z: course.y(k, z))(target.z)
 
 
 def _curvature(

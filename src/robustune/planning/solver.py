@@ -14,6 +14,7 @@ from jax import Array, lax
 from robustune.planning.ensemble import Ensemble
 from robustune.planning.passes import Change, Model, Plan, backward, forward
 from robustune.planning.prices import FEASIBLE, Prices, Ranges
+from robustune.tuning import search
 
 # Damping is a share of the curvature. Up to the second of these it does not hide a saddle.
 _LEAST_DAMPING, _SLIGHT_DAMPING, _MOST_DAMPING = 1e-12, 1e-6, 1e16
@@ -33,9 +34,9 @@ class Stop(enum.IntEnum):
 
 
 STATUS = {
-    Stop.MINIMUM: "converged",
-    Stop.BUDGET: "not converged: the iteration limit was reached",
-    Stop.STALLED: "not converged: stalled, since no step lowers the cost as its derivatives predict",
+    Stop.MINIMUM: search.Stop.MINIMUM.value,
+    Stop.BUDGET: search.Stop.BUDGET.value,
+    Stop.STALLED: search.Stop.STALLED.value,
     Stop.SADDLE: "not converged: the cost is level here, but its curvature shows no minimum",
     Stop.INFEASIBLE: "not converged: no plan was found that meets the constraints",
     Stop.OVERFLOW: "not converged: the first trajectory or its cost overflows, or is not a number",
@@ -93,7 +94,7 @@ class Solver:
             jnp.zeros(remembered),
             jnp.int64(Stop.RUNNING),
         )
-        return lax.while_loop(lambda search: search.stop == Stop.RUNNING, self._round, first)
+        return lax.while_loop(lambda s: s.stop == Stop.RUNNING, self._round, first)
 
     def _round(self, s: Search) -> Search:
         """Take the change found last round, and find the next."""

@@ -80,7 +80,7 @@ def unlimited(course: Foreseen) -> Foreseen:
     return course.but(loop=replace(course.loop, member=member))
 
 
-def resting(course: Foreseen, k: int, first: Target, known: Any = False) -> tuple[Target, Array]:
+def resting(course: Foreseen, k: Any, first: Target, known: Any = False) -> tuple[Target, Array]:
     """By Newton's method on the conditions for a minimum; and whether it got there.
 
     Where there is a choice, as with spare inputs, it stays near `first`. That may be `known` to serve.

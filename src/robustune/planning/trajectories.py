@@ -84,7 +84,7 @@ class Trajectories:
             for batch, count in zip(wiring.batches, fleet.members, strict=True)
             if guessed
         ]
-        traits = choices.traits, exact, remembered
+        traits = "ddp", choices.traits, exact, remembered
         self.run = fleet.bound(
             self._program, 0.0, 0, choices.first, guesses, setting, traits=traits
         )
@@ -162,7 +162,7 @@ def _guessed(ensemble: Ensemble, plan: Plan, guesses: list[Array]) -> tuple[Plan
 def _is_fragile(ensemble: Ensemble, start: Array, found: Search) -> Array:
     """Whether the policy alone, with its last digits changed, goes far from the plan."""
     plan, change = found.plan, found.change
-    rounding = change._replace(v=2.0**-52 * plan.v, K=jnp.zeros_like(change.K))
+    rounding = change._replace(v=2.0**-52 * plan.v, K=None)
     last = forward(ensemble, None, start, plan, rounding, jnp.float64(1)).last
     return ~(abs(last - plan.last).max() <= 1e-3 * (abs(plan.S).max() + abs(plan.last).max()))
 

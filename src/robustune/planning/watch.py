@@ -16,9 +16,10 @@ from robustune.requirements.requirement import chosen
 
 
 class Watch:
-    """`fleet` is the wiring's, with a probe for each constraint."""
+    """`fleet` is that of the `bare` wiring, with a probe for each constraint."""
 
     def __init__(self, wiring: Wiring, constraints: dict[str, Constraint], copies: int = 1) -> None:
+        self.bare = wiring
         if constraints:
             probes = ((name, rule.fn, rule.terminal) for name, rule in constraints.items())
             wiring = wiring.watching(*probes, costs=True)

@@ -44,11 +44,8 @@ class Quadratics:
         noise: Noise,
     ) -> None:
         assert wiring.law.gain is not None
-        self.names, self.low, self.high = (
-            wiring.names,
-            wiring.parameters.low,
-            wiring.parameters.high,
-        )
+        self.names = wiring.names
+        self.low, self.high = wiring.parameters.low, wiring.parameters.high
         self.never_negative, self.discrete = wiring.never_negative, bool(wiring.ports.dt)
         self.discount_rate = -math.log(discount) / 2
         entries = wiring.parameters.gain_entries(wiring.law.gain)
@@ -84,11 +81,8 @@ class Quadratics:
         W, V, M = (weights.sum() * X for X in noise.moments(plant.G, plant.H, name))
         if not noise.persists:
             moment = weights.sum() * noise.covariance("start", len(plant.nominal), name)
-            moment = (
-                moment
-                if starts is None or not starts.any()
-                else moment + (starts.T * weights) @ starts
-            )
+            if starts is not None and starts.any():
+                moment = moment + (starts.T * weights) @ starts
             W = plant.nominal.T @ moment @ plant.nominal
         direct = (self.fixed != 0).astype(float)
         direct[self.rows, self.columns] = 1
@@ -100,11 +94,9 @@ class Quadratics:
         Q = plant.nominal.T @ cost.Q @ plant.nominal + plant.C.T @ cost.on_y @ plant.C
 
         def grown(X: np.ndarray, corner: float = 0) -> np.ndarray:
-            larger = np.zeros((X.shape[0] + memory, X.shape[1] + memory))
-            larger[: X.shape[0], : X.shape[1]], larger[X.shape[0] :, X.shape[1] :] = (
-                X,
-                corner * np.eye(memory),
-            )
+            rows, columns = X.shape
+            larger = np.zeros((rows + memory, columns + memory))
+            larger[:rows, :columns], larger[rows:, columns:] = X, corner * np.eye(memory)
             return larger
 
         Q, R, N, W, V, M = map(grown, (Q, cost.R, plant.nominal.T @ cost.N, W, V, M))

@@ -111,9 +111,18 @@ def _inverse_root(M: np.ndarray, coupled: bool) -> np.ndarray:
 def quadratic(
     run: Run, quadratics: Quadratics, theta: np.ndarray, restarts: int, seed: int
 ) -> Verdict:
-    landscape = Exact(quadratics)
-    if quadratics.is_direct and run.method in (QuasiNewton, NewtonCG):
+    """The best of the minima from θ and from so many random starts."""
+    method = run.method
+    if quadratics.is_direct and method in (QuasiNewton, NewtonCG):
         run.method = Whitened
+    try:
+        return _best(run, quadratics, theta, restarts, seed)
+    finally:
+        run.method = method
+
+
+def _best(run: Run, quadratics: Quadratics, theta: np.ndarray, restarts: int, seed: int) -> Verdict:
+    landscape = Exact(quadratics)
     results: list[tuple[Found, np.ndarray]] = []
     failures: list[np.ndarray] = []
     if _has_one_minimum(quadratics):
@@ -133,10 +142,10 @@ def quadratic(
             results.append((run.finish(landscape, start, share=1 / 4), start))
     if not results:
         closest = min(failures or [run.latest], key=lambda theta: _rate(quadratics, theta))
-        reason = (
-            "the iteration limit was reached" if run.is_spent else "no stabilising gain was found"
+        status = (
+            Stop.BUDGET.value if run.is_spent else "not converged: no stabilising gain was found"
         )
-        return Verdict(closest, 0, False, f"not converged: {reason}")
+        return Verdict(closest, 0, False, status)
     lowest = min(found.point.value for found, _ in results)
     ties = [result for result in results if result[0].point.value <= lowest + 1e-9 * abs(lowest)]
     best, start = max(ties, key=lambda result: result[0].stop.converged)
@@ -194,7 +203,7 @@ def _eased(run: Run, quadratics: Quadratics, theta: np.ndarray, iterations: int)
     poles = np.concatenate([loop.loop.poles for loop in quadratics.closed(theta)])
     speed = np.median(abs(poles - 1 if quadratics.discrete else poles)) or 1.0
     damping = max(rate, 0) + (gap := max(rate, 0.1 * speed))
-    quick = Whitened if run.method is Whitened else Alternating  # which forms a dense matrix
+    quick = Whitened if run.method is Whitened else Alternating  # whose matrix is dense
     for _ in range(100):
         if len(run.history) >= last:
             break
