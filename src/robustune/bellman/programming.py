@@ -155,9 +155,9 @@ def dynamic_programming(
     backups = Backups(stage, axes, bounds, reach(stage, axes, bounds), leaving, int(order), actions)
 
     repeating = [axis.output for axis in axes if axis.periodic]
-    posed = {"plants": given, "cost": cost, "weights": stage.weights, "discount": discount}
+    posed: dict[str, Any] = {"plants": given, "cost": cost, "weights": stage.weights}
     posed |= {"grid": [axis.points for axis in axes], "periodic": repeating, "limits": [*bounds]}
-    posed |= {"outside": backups.outside, "levels": levels, "hold": hold}
+    posed |= {"outside": backups.outside, "levels": levels, "hold": hold, "discount": discount}
     kept = Checkpoint(checkpoint, "dynamic_programming", **posed)
     with Progress(progress) as line:
         iteration = Iteration(backups, method, tolerance, max_sweeps, seed, kept, line)

@@ -72,7 +72,7 @@ class Searcher(Journal):
                 f", with {kept} of {len(self.trials) - 1} changes kept since a cost of "
                 f"{self.trials[0].cost:.6g}"
             )
-        own = {
+        own: dict[str, Any] = {
             "converged": best.converged and not self.interrupted,
             "status": f"{reason}{self.kept.remark}. The best policy's tuning: {best.status}",
             "method": f"{self.run}, {best.method}",

@@ -84,7 +84,7 @@ class Sweep:
 
     def weighed(self, weights: np.ndarray, finite: np.ndarray) -> tuple[np.ndarray, ...]:
         """Which visits count, with their weights and their starts. `weights` is by plant and start."""
-        start, plant, k = np.indices(finite.shape)
+        start, plant, k = np.meshgrid(*map(np.arange, finite.shape), indexing="ij")
         weight = weights[plant, start] * self.discount ** (k * self.stride)
         if not (kept := finite & (weight > 0)).any():
             raise ValueError(

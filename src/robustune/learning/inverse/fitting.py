@@ -112,7 +112,7 @@ def fit_cost(
     anchor = None if costs is not None else _anchor(unknowns, level)
     if anchor is not None:
         unknowns.free[anchor] = False
-    given = {kind: data.targets.get(kind) for kind in targets}
+    given: dict[str, Any] = {kind: data.targets.get(kind) for kind in targets}
     given |= {"states": data.states, "demonstrations' weights": data.weights}
     given |= {
         "times": times,
