@@ -4,6 +4,7 @@ import time
 
 import jax.numpy as jnp
 import numpy as np
+from scipy.ndimage import map_coordinates
 
 import robustune as rt
 
@@ -15,17 +16,48 @@ def pendulum(t, x, u, params, xp=jnp):
     return xp.stack([x[1], (4.905 * xp.sin(x[0]) + u[0]) / 0.3342])
 
 
-def settles(starts):
-    """Within a minute, by RK4 in NumPy."""
+def stepped(x, error=0.0):
+    """By RK4 in NumPy, with a column for each state."""
+    u, slopes = [np.clip(-K @ x, -LIMIT, LIMIT)], [0]
+    for h in (0, 0.005, 0.005, 0.01):
+        slopes.append(pendulum(0, x + h * slopes[-1], u, None, np))
+    return x + 0.01 * np.average(slopes[1:], axis=0, weights=[1, 2, 2, 1]) + [[0], [error]]
+
+
+def settles(starts, step=stepped, count=6000, near=1e-3):
     x, settled, left = starts.T, np.zeros(len(starts), bool), np.arange(len(starts))
-    for _ in range(6000):
-        u, slopes = [np.clip(-K @ x, -LIMIT, LIMIT)], [0]
-        for h in (0, 0.005, 0.005, 0.01):
-            slopes.append(pendulum(0, x + h * slopes[-1], u, None, np))
-        x = x + 0.01 * np.average(slopes[1:], axis=0, weights=[1, 2, 2, 1])
-        settled[left] = near = abs(x).max(axis=0) < 1e-3
-        x, left = x[:, ~near], left[~near]
+    for _ in range(count):
+        settled[left] = done = (abs(x := step(x)) < near).all(axis=0)
+        x, left = x[:, ~done], left[~done]
     return settled
+
+
+def withstands(error):
+    """A test of starts against the errors that put off arrival longest, by dynamic programming.
+
+    They are played on the true equations for a minute, so a start that fails here does fail.
+    """
+    reach, near, points = np.array([[15], [24]]), np.array([[0.3], [0.6]]), 601
+
+    def choices(x):
+        both = [x, x]
+        for _ in range(5):
+            both = [stepped(both[0], error), stepped(both[1], -error)]
+        return both
+
+    def values(ends):
+        return [
+            map_coordinates(V, (x / reach + 1) * (points - 1) / 2, order=1, cval=1) for x in ends
+        ]
+
+    def step(x):
+        return np.where(np.greater(*values(ends := choices(x))), *ends)
+
+    nodes = reach * (2 * np.indices((points, points)).reshape(2, -1) / (points - 1) - 1)
+    V, ends, away = np.ones((points, points)), choices(nodes), (abs(nodes) >= near).any(axis=0)
+    for _ in range(250):
+        V = (away * (0.01 + 0.99 * np.maximum(*values(ends)))).reshape(V.shape)
+    return lambda starts: settles(starts, step, 1200, near)
 
 
 def timed(*args, **options):
@@ -52,23 +84,25 @@ def one_state():
         print(f"| {name} | {shares} | {np.any(found, axis=0)[abs(x) > edge].sum()} |")
 
 
-def two_states():
+def two_states(error):
     plant = rt.Plant(pendulum, dt=0, nx=2, nu=1).sampled(0.01).with_saturation((-LIMIT, LIMIT))
     window, rng = np.array([[-np.pi, -10], [np.pi, 10]]), np.random.default_rng(1)
-    starts = rng.uniform(*window, (10_000, 2))
-    good = starts[settles(starts)]
-    print(f"\nThe sampled area in the window is {40 * np.pi * len(good) / len(starts):.1f}.\n")
+    starts, succeeds = rng.uniform(*window, (10_000, 2)), withstands(error) if error else settles
+    good = starts[succeeds(starts)]
+    area, errors = 40 * np.pi * len(good) / len(starts), {"error": [0, error]} if error else {}
+    print(f"\nWith ±{error} rad/s added a step, the sampled area in the window is {area:.1f}.\n")
     print("| Call | Share of it | Failures | Seconds |\n|---|--:|--:|--:|")
     for name, options in [
         ("`within` the window", {"within": window}),
         ("Defaults", {}),
         ("Grid of 401 × 401 over ±12, ±20", {"grid": np.linspace([-12, -20], [12, 20], 401).T}),
     ]:
-        found, seconds = timed(plant, rt.policies.Linear(K), **options)
-        failures = (~settles(found.sample(10_000))).sum()
+        found, seconds = timed(plant, rt.policies.Linear(K), **options, **errors)
+        failures = (~succeeds(found.sample(10_000))).sum()
         print(f"| {name} | {found.contains(good).mean():.0%} | {failures} | {seconds:.1f} |")
 
 
 if __name__ == "__main__":
     one_state()
-    two_states()
+    two_states(0)
+    two_states(0.02)

@@ -1,6 +1,7 @@
 """Exported C compiles without a warning, and does what `simulate`, SciPy and XLA do."""
 
 import ctypes
+import functools
 import itertools
 import os
 import re
@@ -67,7 +68,7 @@ def pointer(array):
 class Controller:
     def __init__(self, policy, folder, precision="double", **options):
         self.header, self.source = export_c(policy, folder, precision=precision, **options)
-        self.library = built(self.source)
+        self.library = built(self.source, "-O2" if precision == "double" else "-O0")
         self.nu = int(re.search(r"_NU (\d+)", self.header.read_text())[1])
         self.dtype = np.float64 if precision == "double" else np.float32
         self.state = np.full(10_000, 123456789123456789)  # init must not count on zeros
@@ -288,6 +289,17 @@ TYPES = {
 }
 
 
+@functools.cache
+def hasty():
+    """Options with which XLA compiles the oracle four times sooner, if this release of it has them."""
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(jnp.negative, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
 def assert_c_agrees(folder, fn, *batches, rtol=1e-8, atol=1e-9):
     def flat(*args):
         results = fn(*(x.reshape(batch.shape[1:]) for x, batch in zip(args, batches, strict=True)))
@@ -295,7 +307,7 @@ def assert_c_agrees(folder, fn, *batches, rtol=1e-8, atol=1e-9):
 
     batches = [np.asarray(batch) for batch in batches]
     rows = [batch.reshape(len(batch), -1) for batch in batches]
-    wanted = jax.jit(jax.vmap(flat))(*rows)
+    wanted = jax.jit(jax.vmap(flat), compiler_options=hasty())(*rows)
     inputs = {f"in{i}": jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for i, x in enumerate(rows)}
     outputs = {f"out{i}": x for i, x in enumerate(wanted)}
     source = compiler.c_source(flat, inputs, list(outputs), prefix="f")

@@ -199,8 +199,6 @@ def test_a_tuned_policy_runs_and_tunes_on_as_before(tmp_path):
     with pytest.raises(ValueError, match=r"tuned at dt=0\.1"):
         rt.stability(rt.Plant.linear(np.eye(2), [1, 1], dt=0.2), loaded)
     assert facts(again(result, tmp_path)) == facts(result.policy)
-    with pytest.raises(TypeError, match="It comes first"):
-        save(tmp_path / "policy.json", result.policy)
 
 
 ARRAYS = arrays(
@@ -480,5 +478,5 @@ def test_bad_paths_are_named(tmp_path):
         save(Linear(1), tmp_path / "absent" / "policy.json")
     with pytest.raises(ValueError, match="is a folder"):
         save(Linear(1), tmp_path)
-    with pytest.raises(TypeError, match="The policy comes first"):
+    with pytest.raises(TypeError, match="It comes first"):
         save("policy.json", Linear(1))

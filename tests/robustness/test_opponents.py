@@ -59,10 +59,11 @@ def test_the_worst_case_over_a_box_is_the_minimax_gain():
 
 
 def test_an_opponent_that_picks_the_lag_makes_the_gain_safe_on_a_plant_it_never_saw():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/actuator_lag.py"))
-    problem, true_plant = example["problem"], euler_filtered_mass(20 * np.pi, 1)
-    assert not rt.stability(true_plant, rt.tune(problem).policy).stable
-    result = tune_over(problem, example["lagged"], lag=(0, 0.04))
+    path = Path(__file__).parents[2] / "examples/actuator_lag.py"
+    example = runpy.run_path(str(path), run_name="__main__")
+    result, true_plant = example["result"], euler_filtered_mass(20 * np.pi, 1)
+    assert not rt.stability(true_plant, rt.tune(example["problem"])).stable
+    assert result.rounds == 2 and result.policy.K.round().tolist() == [[521, 47]]
     assert result.converged and result.added == ({"lag": 0.04},)
     assert rt.stability(true_plant, result.policy).stable
 

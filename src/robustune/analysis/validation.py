@@ -10,6 +10,7 @@ import numpy as np
 from robustune.analysis.posing import PolicyLike, posed
 from robustune.plants import Plant
 from robustune.problem import Problem
+from robustune.problem.judging.judge import Rest
 from robustune.problem.judging.report import Report
 
 
@@ -26,9 +27,11 @@ def validate(
     it names.
     """
     problem = posed(problem, policy, plants)
-    judge, theta = problem._judge, problem._parameters.theta
     with np.errstate(all="ignore"):
-        report = judge.report(judge.rest(theta))
-        return dataclasses.replace(
-            report, costs=problem._plant_costs(theta) if problem.has_cost else None
-        )
+        return reported(problem, problem._judge.rest(problem.theta))
+
+
+def reported(problem: Problem, rest: Rest) -> Report:
+    """The judge's report on these loops, with each plant's cost."""
+    costs = problem._plant_costs(rest.theta) if problem.has_cost else None
+    return dataclasses.replace(problem._judge.report(rest), costs=costs)

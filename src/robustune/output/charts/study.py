@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from robustune.analysis.posing import posed
+from robustune.analysis.validation import reported
 from robustune.problem.judging.report import Report
 from robustune.requirements.frequency import Verified
 
@@ -24,8 +24,7 @@ class Study:
 
     @cached_property
     def report(self) -> Report:
-        costs = self.problem._plant_costs(self.theta) if self.problem.has_cost else None
-        return dataclasses.replace(self.judge.report(self.rest), costs=costs)
+        return reported(self.problem, self.rest)
 
     @cached_property
     def named(self) -> list[int]:
