@@ -25,7 +25,7 @@ def motor(inertia=1.0, drag=1.0, lag=0.02):
 def positioning():
     return rt.Problem(
         plants=motor(),
-        policy=PID(4, 0.1, 1, tf=0.02),
+        policy=PID(4, 0, 1, tf=0.02).fixed("ki"),
         scenarios=rt.Scenario(reference=1),
         duration=6,
         requirements=[req.Overshoot(10), req.PhaseMargin(50), req.SettlingTime(1, hard=False)],
@@ -184,6 +184,6 @@ CALLS = [
     Call("tune_against: steps", 100, lambda n: robustness.tune_against(gusty(n), bound=1).cost),
     Call("convergence: steps", 1000, stretch, their_stretch, "JAX"),
     Call("cycle: samples a second", 50, period),
-    Call("basin: samples a second", 20, volume),
-    Call("basin with errors: samples a second", 20, lambda n: volume(n, disturbance=0.5)),
+    Call("basin: samples a second", 10, volume),
+    Call("basin with errors: samples a second", 10, lambda n: volume(n, disturbance=0.5)),
 ]

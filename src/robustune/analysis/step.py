@@ -61,12 +61,12 @@ def step_metrics(
         """From the point before i to so many after it: the samples, or a polynomial through the nearest."""
         if plant.dt:
             return t[(span := slice(max(i - 1, 0), i + after + 1))], error[span]
-        near, times = (
+        near, (first, last) = (
             slice(max(i - 4, 0), max(i + 4, 8)),
-            t[np.clip([i - 1, i + after], 0, len(t) - 1)],
+            t.take([i - 1, i + after], mode="clip"),
         )
         curve = np.polynomial.Polynomial.fit(t[near], error[near], len(t[near]) - 1)
-        return (times := np.linspace(*times, 2001)), curve(times)
+        return (times := np.linspace(first, last, 2001)), curve(times)
 
     def extreme(sign: int) -> float:
         return (sign * closely(int((sign * error).argmax()), 1)[1]).max()

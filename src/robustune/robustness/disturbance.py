@@ -135,7 +135,7 @@ class _Push:
     bound: np.ndarray
     is_sequence: bool
 
-    def __call__(self, params: Any, k: Array, t: Array, x: Array) -> Array:
+    def __call__(self, params: Any, k: Any, t: Array, x: Array) -> Array:
         a = self.law.act(params, k, t, (), x, jnp.zeros_like(x))[0]
         if self.is_sequence:
             return jnp.where(abs(a) > self.bound, jnp.sign(a) * self.bound, a)

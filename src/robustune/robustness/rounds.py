@@ -122,7 +122,10 @@ def tune_against(
         return [(theta, p)] if contest.at(theta, p)[0] > known + tolerance * abs(known) else []
 
     def grow(finds: list[Any]) -> tuple[Problem, list[Any]]:
-        found, copies = [contest.outcome(*pair, rests=True) for pair in finds], 1 + len(finds)
+        found, copies = (
+            [contest.outcome(theta, p, rests=True) for theta, p in finds],
+            1 + len(finds),
+        )
         runs = list(contest.scenarios() if contest.is_sequence else first.plants)
         runs += [run for each in found for run in getattr(each, grows)]
         weights = np.tile(_weights(first), (1, copies) if contest.is_sequence else (copies, 1))
