@@ -94,6 +94,25 @@ def test_derivatives_through_a_contact_when_it_slides_and_when_it_rests():
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        PUCK.replace("<option", '<option integrator="RK4"'),
+        """<mujoco><option timestep="0.01"/><worldbody><body><joint name="j" type="ball"/>
+        <geom size="0.1" pos="0.3 0 0"/></body></worldbody>
+        <actuator><motor joint="j"/></actuator></mujoco>""",
+    ],
+    ids=["RK4 with a contact", "a quaternion of zeros"],
+)
+def test_a_run_from_zero_is_that_of_mujoco(text):
+    data = mujoco.MjData(model := mujoco.MjModel.from_xml_string(text))
+    data.qpos[:], data.ctrl[:], plant = 0, 1, rt.plants.from_mujoco(model)
+    mujoco.mj_step(model, data, nstep=20)
+    push = rt.policies.Linear(np.zeros(plant.nx), u0=1)
+    run = rt.simulate(plant, push, start=np.zeros(plant.nx), duration=0.2)
+    assert_allclose(run.x[-1], np.append(data.qpos, data.qvel), atol=1e-9)
+
+
+@pytest.mark.parametrize(
     ("model", "options", "message"),
     [
         (SLIDER, {"dt": 0.03}, "whole number"),

@@ -33,8 +33,7 @@ def from_mujoco(model: Any, *, dt: float | None = None, sensors: bool = False) -
 
     Models that differ only in their numbers are compiled once.
     """
-    with contextlib.redirect_stdout(io.StringIO()):  # it lists the optional backends that it lacks
-        mujoco, mjx = (extras.require(name, "mujoco") for name in ("mujoco", "mujoco.mjx"))
+    mujoco, mjx = extras.require("mujoco", "mujoco"), _mjx()
     model = _own_copy(model, mujoco)
     if not model.nu or (sensors and not model.nsensordata):
         raise ValueError(
@@ -68,14 +67,23 @@ def from_mujoco(model: Any, *, dt: float | None = None, sensors: bool = False) -
         for x, own in zip(arrays, varies, strict=True)
     )
     f, observe = _functions(structure, fixed, substeps)
+    # The step never reads these, but a checkpoint tells models apart by their numbers.
+    options = model.opt.integrator, model.opt.cone, model.opt.disableflags, model.opt.enableflags
+    kinds = np.concatenate([options, model.jnt_type, model.geom_type], dtype=float)
+    numbers = [x for x, own in zip(arrays, varies, strict=True) if own]
     return Plant(
         f,
         dt=dt,
         nx=model.nq + model.nv + model.na,
         nu=model.nu,
-        params=tuple(Literal(x) for x, own in zip(arrays, varies, strict=True) if own),
+        params=tuple(map(Literal, [*numbers, kinds])),
         observe=observe if sensors else None,
     )
+
+
+def _mjx(part: str = "") -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):  # it lists the optional backends that it lacks
+        return extras.require(f"mujoco.mjx{part}", "mujoco")
 
 
 def _own_copy(model: Any, mujoco: Any) -> Any:
@@ -122,8 +130,7 @@ def _functions(
 
     @jax.jit
     def observe(t: Array, x: Array, w: Array, params: Any) -> Array:
-        from mujoco import mjx
-
+        mjx = _mjx()
         model, data = placed(x, params)
         data = _forward(model, data)
         for sense in (mjx.sensor_pos, mjx.sensor_vel, mjx.sensor_acc):
@@ -134,7 +141,7 @@ def _functions(
 
 
 def _step(model: Any, data: Any) -> Array:
-    from mujoco import mjx
+    mjx = _mjx()
 
     def rates(t: Array, x: Array) -> Array:
         qpos, qvel = jnp.split(x, 2)
@@ -157,16 +164,14 @@ def _forward(model: Any, data: Any) -> Any:
 
     The solver's own iterations cannot be reversed, and at rest it takes none, so their derivative is wrong.
     """
-    from mujoco import mjx
-    from mujoco.mjx._src.inverse import inv_constraint  # `mjx.inverse` would repeat every stage
-
+    mjx, inverse = _mjx(), _mjx("._src.inverse")  # `mjx.inverse` would repeat every stage
     for stage in (mjx.fwd_position, mjx.fwd_velocity, mjx.fwd_actuation, mjx.fwd_acceleration):
         data = stage(model, data)
     if not data._impl.nefc:
         return data.replace(qacc=data.qacc_smooth)
 
     def accelerating(qacc: Array) -> Any:
-        return inv_constraint(model, data.replace(qacc=qacc))
+        return inverse.inv_constraint(model, data.replace(qacc=qacc))
 
     def balance(qacc: Array) -> Array:
         return mjx.mul_m(model, data, qacc) - data.qfrc_smooth - accelerating(qacc).qfrc_constraint

@@ -46,7 +46,7 @@ class Internal:
         model, state = self._state(z)
         return model.nominal(state)
 
-    def at_start(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def at_start(self, x: np.ndarray) -> tuple[Any, Any, Any]:
         """For a nominal start, in NumPy: the state, its output, and that output's slopes by the start."""
         core = jax.tree.map(
             lambda leaf: leaf.value if isinstance(leaf, Marked) else leaf,

@@ -43,6 +43,7 @@ class Mesh:
         self.objective, self.batch, self.edges, self.rule = objective, batch, edges, rule
         count, cases, n = len(edges) - 1, objective.cases, batch.state_count
         self.shape, self.is_local = (len(batch.places) * cases.total, count, n), is_local
+        self._slots: Any  # for each span, the places in θ that it uses; None if it uses all
         first, self._slots = self._blocks() if is_local else (np.zeros(count, int), None)
         self._columns = 2 * n + (objective.size if self._slots is None else self._slots.shape[1])
         self._rows = self._columns if is_local else 2 * n

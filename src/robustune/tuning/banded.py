@@ -8,6 +8,7 @@ Either way a factorisation takes time in proportion to the number of nodes.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,14 +45,14 @@ class Pattern:
             ]
         )
 
-    def gradient(self, shared: np.ndarray, rows: Sequence[np.ndarray]) -> np.ndarray:
+    def gradient(self, shared: Any, rows: Sequence[np.ndarray]) -> np.ndarray:
         total = np.zeros(self.count + 1)
         total[1 : 1 + self.border] = shared
         for own, row in zip(self.places, rows, strict=True):
             total += np.bincount(own[..., : row.shape[2]].ravel() + 1, row.ravel(), len(total))
         return total[1:]
 
-    def hessian(self, corner: np.ndarray, blocks: Sequence[np.ndarray]) -> Curvature:
+    def hessian(self, corner: Any, blocks: Sequence[np.ndarray]) -> Curvature:
         cells = np.bincount(self._cells, np.concatenate(blocks, axis=None), self._size + 1)
         side, band = np.hsplit(cells[:-1].reshape(self.count - self.border, -1), [self.border])
         return Curvature(self.order, corner, side, band)
