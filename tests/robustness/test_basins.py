@@ -161,11 +161,10 @@ def test_errors_that_must_switch_at_the_right_times_to_trap_a_swing():
     pushes = np.repeat([0.02, -0.02, 0.02, -0.02], [80, 70, 115, 735])
     assert settles(np.array([x := [0.21, 8.08]])).all()
     assert not settles(np.array([x]), pushes, near=0.3).any()
-    found = basin(
-        PENDULUM, BALANCE, error=[0, 0.02], within=([0, 0], [0.3, 8.2]), duration=10, samples=64
-    )
+    options = {"within": ([0, 0], [0.3, 8.2]), "duration": 6, "samples": 64, "max_pieces": 1}
+    found = basin(PENDULUM, BALANCE, error=[0, 0.02], **options)
     assert [0.1, 1] in found and x not in found
-    assert not (found.islands[:, 1] > 7.9).any()
+    assert not (found.islands[:, 1] > 7.9).any()  # nor does it take the starts near x for safe
 
 
 def test_added_states_start_as_in_simulate_and_the_goal_follows_the_scenario():

@@ -114,12 +114,12 @@ class Cover:
             climbs = max(8, 64 * len(self.axes) // len(rows)) // 4 * 4
             shares = rng.uniform(0, 2, (len(rows), climbs)).clip(max=1)
             spans = (radii[rows, None] * shares).ravel()
-            broken, found = self.judge.search(
-                centres[rows].repeat(climbs, axis=0), self.axes, spans
-            )
+            found = self.judge.search(centres[rows].repeat(climbs, axis=0), self.axes, spans)
             self.failures = np.vstack([self.failures, found])
-            radii = np.minimum(radii, _SEARCHED * self._clearance(centres, found))
-            calm[rows] = np.where(broken.reshape(shares.shape).any(axis=1), 0, calm[rows] + 1)
+            # A start that was moved within the limits may have left the ellipsoid, and then is no hit.
+            clearance = self._clearance(centres, found)
+            calm[rows] = np.where(clearance[rows] <= radii[rows] * (1 + 1e-9), 0, calm[rows] + 1)
+            radii = np.minimum(radii, _SEARCHED * clearance)
         self.centres = np.vstack([self.centres, centres[calm >= 2]])
 
     def sift(self, x: np.ndarray) -> np.ndarray:

@@ -257,18 +257,15 @@ class Judge:
         self._show(f"Estimating the basin: {self.tried:,} starts tried")
         return failed
 
-    def search(
-        self, centres: np.ndarray, axes: np.ndarray, radii: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Whether a climb within each ellipsoid finds a start that fails, and the starts that did."""
-        broken, found = np.zeros(len(centres), bool), []
+    def search(self, centres: np.ndarray, axes: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """The starts that fail, from one climb within each ellipsoid."""
+        found = []
         for game in self.games:
             misses, points = game.attack(
                 game.setting(self.first), self.rng, centres, (axes, radii), limits=self.limits
             )
-            broken |= misses > 1
             found.append(points[misses > 1])
-        return broken, np.vstack(found)
+        return np.vstack(found)
 
     def inside(self, x: np.ndarray) -> np.ndarray:
         return ((x >= self.limits[0]) & (x <= self.limits[1])).all(axis=-1)
