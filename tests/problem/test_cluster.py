@@ -50,6 +50,11 @@ CHANGES = {
     "weights": {"weights": [1, 2, 3]},
     "worst": {"combine": "worst"},
     "cut by scenario": {"plants": problem().plants[0], "noise": rt.Noise(process=0.1, samples=4)},
+    "lyapunov": {
+        "plants": [rt.Plant.linear(a, 1, dt=1) for a in (0.5, 1, 1.5)],
+        "policy": rt.policies.Linear(1),
+        "duration": None,
+    },
     "xla": {"backend": "xla"},
     "continuous": {"plants": [CONTINUOUS, CONTINUOUS.with_params(0.2)], "duration": 3},
 }

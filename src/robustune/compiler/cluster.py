@@ -24,6 +24,16 @@ class Cluster:
     def __init__(self, client: Any) -> None:
         self.client, self.workers = client, len(client.nthreads())
 
+    def spans(self, batch: Sequence[int]) -> list[tuple[slice, ...]]:
+        """A share for each worker, cut along the first axis and, if that is too short, the next."""
+        axes, workers = [], self.workers
+        for length in batch:
+            parts = min(workers, length)
+            edges = [length * i // parts for i in range(parts + 1)]
+            axes.append(list(itertools.starmap(slice, itertools.pairwise(edges))))
+            workers = math.ceil(workers / parts)
+        return list(itertools.product(*axes))
+
     def sent(self, thing: Any) -> Any:
         """As a task, unlike scattered data, it can be made again if its worker dies."""
         return self.client.submit(bytes, pickle.dumps(thing))
@@ -39,7 +49,7 @@ class SharedCall(Call):
     def __init__(self, cluster: Cluster, kernel: Kernel, arguments: Arguments) -> None:
         self.cluster, self.kernel, self.arguments = cluster, kernel, arguments
         self._here = functools.cache(lambda: kernel.bind(arguments))
-        self._spans = _spans(arguments.batch, cluster.workers)
+        self._spans = cluster.spans(arguments.batch)
         self._code: dict[Any, Any] = {}
         self._data: list[Any] = []
         self._rows: list[bytes] | None = None
@@ -72,17 +82,6 @@ class SharedCall(Call):
         for span, part in zip(self._spans, parts, strict=True):
             whole[span] = part
         return whole
-
-
-def _spans(batch: Sequence[int], workers: int) -> list[tuple[slice, ...]]:
-    """Cut along the first axis and, if that is too short, along the next."""
-    axes = []
-    for length in batch:
-        parts = min(workers, length)
-        edges = [length * i // parts for i in range(parts + 1)]
-        axes.append(list(itertools.starmap(slice, itertools.pairwise(edges))))
-        workers = math.ceil(workers / parts)
-    return list(itertools.product(*axes))
 
 
 @functools.lru_cache(maxsize=32)

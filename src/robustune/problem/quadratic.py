@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from robustune.algebra.feedback import Closed, Regulator
 from robustune.compiler import require_memory
 from robustune.problem.noise import Noise
+from robustune.problem.regulators import Regulators
 from robustune.problem.wiring import Wiring
 
 
@@ -63,7 +65,8 @@ class Quadratics:
         self.has_few_starts &= starts is not None and bool(
             np.linalg.matrix_rank(starts) < starts.shape[1]
         )
-        self._latest: tuple[bytes, list[Closed]] = b"?", []
+        self._cluster = wiring.cluster if len(self.names) > 1 else None
+        self._loops = Regulators(self.regulators, self._cluster)
 
     def _regulator(
         self, wiring: Wiring, i: int, starts: np.ndarray | None, weights: np.ndarray, noise: Noise
@@ -110,7 +113,8 @@ class Quadratics:
 
     def changed(self, change: Callable[[Regulator], Regulator]) -> Quadratics:
         other = copy.copy(self)
-        other.regulators, other._latest = list(map(change, self.regulators)), (b"?", [])
+        other.regulators = list(map(change, self.regulators))
+        other._loops = Regulators(other.regulators, self._cluster)
         return other
 
     def spread(self, change: np.ndarray) -> np.ndarray:
@@ -129,21 +133,17 @@ class Quadratics:
         return F
 
     def closed(self, theta: np.ndarray) -> Sequence[Closed]:
-        latest = self._latest
-        if latest[0] != theta.tobytes():
-            F = self.gain(theta)
-            self._latest = latest = theta.tobytes(), [Closed(r, F) for r in self.regulators]
-        return latest[1]
+        return self._loops.closed(self.gain(theta))
 
     def evaluate(self, theta: np.ndarray, order: int) -> tuple[Any, ...]:
         """The value and `order` derivatives, which are NaN if it is infinite."""
         with np.errstate(all="ignore"):
-            loops = self.closed(theta)
-            results: list[Any] = [sum(loop.value for loop in loops)]
+            F = self.gain(theta)
+            results: list[Any] = [sum(self._loops.each(F, attrgetter("value")))]
             if not math.isfinite(results[0]):
                 return math.inf, *(np.full((len(theta),) * n, np.nan) for n in range(1, order + 1))
             if order >= 1:
-                results.append(self.gathered(sum(loop.gradient() for loop in loops)))
+                results.append(self.gathered(sum(self._loops.each(F, Closed.gradient))))
             if order >= 2:
                 results.append(self.curvature(theta, Closed.hessian))
         return tuple(results)
@@ -151,17 +151,13 @@ class Quadratics:
     def each(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each plant's value and gradient."""
         with np.errstate(all="ignore"):
-            loops = self.closed(theta)
-            gradients = [
-                self.gathered(loop.gradient()) if math.isfinite(loop.value) else np.nan * theta
-                for loop in loops
-            ]
-        return np.array([loop.value for loop in loops]), np.array(gradients)
+            values, by_F = zip(*self._loops.each(self.gain(theta), _first_order), strict=True)
+        return np.array(values), np.array(list(map(self.gathered, by_F)))
 
     def product(self, theta: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a direction, by two Lyapunov equations for each plant."""
         D = self.spread(direction)
-        return self.gathered(sum(loop.product(D) for loop in self.closed(theta)))
+        return self.gathered(sum(self._loops.each(self.gain(theta), Closed.product, D)))
 
     def curvature(self, theta: np.ndarray, of: Callable[..., np.ndarray]) -> np.ndarray:
         if len(theta) > 1000:
@@ -170,5 +166,9 @@ class Quadratics:
                 f"A dense Hessian of {len(theta):,} parameters",
                 "Fix some.",
             )
-        total = sum(of(loop, self.rows, self.columns) for loop in self.closed(theta))
+        total = sum(self._loops.each(self.gain(theta), of, self.rows, self.columns))
         return self.signs[:, None] * total * self.signs
+
+
+def _first_order(loop: Closed) -> tuple[float, np.ndarray]:
+    return loop.value, loop.gradient() if math.isfinite(loop.value) else np.nan * loop.F
