@@ -1,4 +1,4 @@
-"""The steppers' coefficients (Hairer and others, Solving Ordinary Differential Equations I and II)."""
+"""The coefficients of the two steppers: DOP853 and RODAS."""
 
 # fmt: off
 # DOP853. Each row mixes the slopes so far into a stage, whose time is the row's sum. The last ends the step.
