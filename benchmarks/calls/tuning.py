@@ -1,5 +1,7 @@
 """`tune` and `validate`. Most peers are a jitted JAX rollout under one of SciPy's optimisers."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,6 +175,7 @@ def tuned(**changes):
 def validated_by_control(count):
     import control
 
+    warnings.simplefilter("ignore")
     z, t, figures = control.tf("z"), np.arange(6000) * 0.01, []
     K = control.ss(1 + 0.1 * 0.01 / (z - 1), dt=0.01)
     for plant in servos(count).plants:

@@ -52,6 +52,14 @@ def test_the_flexible_transmission_meets_all_24():
     assert np.sum([transmission_checks(load, R, S, T) for load in loads]) == 24
 
 
+def impulse_response(G, t):
+    """As a sum of modes."""
+    numerator, denominator = G.num[0][0], G.den[0][0]
+    poles = np.roots(denominator)
+    residues = np.polyval(numerator, poles) / np.polyval(np.polyder(denominator), poles)
+    return (np.exp(np.outer(t, poles)) @ residues).real
+
+
 def two_mass_score(numerator, denominator):
     def stable(m1=1, m2=1, k=1, gain=1):
         plant = [m1 * m2, 0, k * (m1 + m2), 0, 0]
@@ -78,10 +86,7 @@ def two_mass_score(numerator, denominator):
         for f in (1.001, 0.999)
     )
     closed = control.feedback(P, C)
-    y1, y2, u = (
-        control.impulse_response(G, t).outputs
-        for G in (closed, closed * from_w2, closed * from_w2 * C)
-    )
+    y1, y2, u = (impulse_response(G, t) for G in (closed, closed * from_w2, closed * from_w2 * C))
     ts = t[np.flatnonzero(np.maximum(abs(y1), abs(y2)) > 0.1)[-1]]
     k_db = 20 * np.log10(edge(lambda k: stable(k=k), 1.001) / edge(lambda k: stable(k=k), 0.999))
     pm = 0

@@ -51,7 +51,7 @@ class Derivatives:
         return float(values.sum()), gradients.sum(axis=(0, 1))
 
     def hessian(self, objective: Objective, theta: np.ndarray, steps: int) -> tuple[Any, ...]:
-        if self._hessians and not objective.wiring.integrator:
+        if self._hessians and _suits_differences(objective):
             seconds, compiling = _seconds(objective, steps)
             seconds *= len(theta) + 2
             if self._is_current(objective, theta, steps) or (
@@ -120,10 +120,17 @@ class Derivatives:
         return None
 
 
+def _suits_differences(objective: Objective) -> bool:
+    """Not where steps adapt, where each call is slow, or where many constraints stiffen the cost."""
+    wiring = objective.wiring
+    native = all(batch.executors[0] == "native" for batch in wiring.batches)
+    stiff = objective.prices and objective.size > 10
+    return native and not (wiring.integrator or wiring.cluster or stiff)
+
+
 def _seconds(objective: Objective, steps: int) -> tuple[float, float]:
     """Roughly: for one gradient, and to compile the Hessian's program."""
-    batches, size = objective.wiring.batches, objective.starts.shape[1] ** 2 + objective.size
-    on_xla = any(batch.executors[0] == "xla" for batch in batches)
-    step = 1e-9 * (20 + 0.4 * size) * max(objective.weights.size, 4 * len(batches))
-    step *= (20 if on_xla else 1) * (10 if objective.wiring.spreads else 1)
-    return 2e-5 * len(batches) + steps * step, len(batches) * min(0.35 + 3e-4 * size, 1)
+    batches, size = len(objective.wiring.batches), objective.starts.shape[1] ** 2 + objective.size
+    step = 1e-9 * (20 + 0.4 * size) * max(objective.weights.size, 4 * batches)
+    step *= 10 if objective.wiring.spreads else 1
+    return 2e-5 * batches + steps * step, batches * min(0.35 + 3e-4 * size, 1)
