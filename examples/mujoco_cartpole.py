@@ -9,7 +9,7 @@ DT, START = 0.02, [0, 0.2, 0, 0]
 RANGES = {"load": (0.1, 0.6), "friction": (0.1, 3), "delay": (DT, 2 * DT)}
 MJCF = """
 <mujoco>
-  <option timestep="0.01"><flag contact="disable"/></option>
+  <option timestep="0.02"><flag contact="disable"/></option>
   <worldbody>
     <body name="cart">
       <joint name="rail" type="slide" axis="1 0 0" damping="{friction}"/>
@@ -26,7 +26,7 @@ MJCF = """
 
 
 def cartpole(load, friction, delay):
-    return rt.plants.from_mujoco(MJCF.format(load=load, friction=friction), dt=DT).with_delay(delay)
+    return rt.plants.from_mujoco(MJCF.format(load=load, friction=friction)).with_delay(delay)
 
 
 def design():
@@ -44,7 +44,7 @@ def in_mujoco(K, load, friction, delay):
         states.append(np.append(data.qpos, data.qvel))
         line.append(-K[0] @ states[-1])
         data.ctrl[:] = line.pop(0)
-        mujoco.mj_step(model, data, nstep=2)
+        mujoco.mj_step(model, data)
     return np.array(states)
 
 

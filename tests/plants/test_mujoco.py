@@ -96,16 +96,18 @@ def test_derivatives_through_a_contact_when_it_slides_and_when_it_rests():
 @pytest.mark.parametrize(
     "text",
     [
-        PUCK.replace("<option", '<option integrator="RK4"'),
+        SLIDER.replace('"0.02"', '"0.01" integrator="RK4"').replace(
+            'dyntype="filter"', 'gear="20"'
+        ),
         """<mujoco><option timestep="0.01"/><worldbody><body><joint name="j" type="ball"/>
         <geom size="0.1" pos="0.3 0 0"/></body></worldbody>
         <actuator><motor joint="j"/></actuator></mujoco>""",
     ],
-    ids=["RK4 with a contact", "a quaternion of zeros"],
+    ids=["RK4 with friction and a limit", "a quaternion of zeros"],
 )
 def test_a_run_from_zero_is_that_of_mujoco(text):
     data = mujoco.MjData(model := mujoco.MjModel.from_xml_string(text))
-    data.qpos[:], data.ctrl[:], plant = 0, 1, rt.plants.from_mujoco(model)
+    data.qpos[:], data.ctrl[:], plant = 0, 1, rt.plants.from_mujoco(model, dt=0.04)
     mujoco.mj_step(model, data, nstep=20)
     push = rt.policies.Linear(np.zeros(plant.nx), u0=1)
     run = rt.simulate(plant, push, start=np.zeros(plant.nx), duration=0.2)
