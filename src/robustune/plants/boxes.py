@@ -14,7 +14,7 @@ from jax import Array
 from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.describing.leaves import pytree, static
-from robustune.plants.models import Equations, Snapshots
+from robustune.plants.models import ByIdentity, Equations, Snapshots
 from robustune.plants.plant import Plant
 
 
@@ -39,7 +39,7 @@ def black_box(
     if not callable(step):
         raise TypeError(f"step must be a function step(t, x, u, params), but it is {step!r}.")
     views = {"observe": observe, "nominal": nominal, "lift": lift}
-    box = Stepper(step, inputs.count(nw, "nw", 0), bool(batched))
+    box = Stepper(ByIdentity(step), inputs.count(nw, "nw", 0), bool(batched))
     return boxed(box, dt, nx=nx, nu=nu, nw=nw, params=params, **views)
 
 
@@ -100,14 +100,14 @@ class Box:
         """That it can run such episodes."""
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(unsafe_hash=True)
 class Stepper(Box):
-    fn: Callable[..., Any]
+    fn: ByIdentity
     nw: int
     batched: bool
 
     def __post_init__(self) -> None:
-        self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        self.name = repr(self.fn)
 
     def runs(self, params: Any, plant: str) -> Runs:
         return _Steps(self, params, plant)
@@ -122,8 +122,11 @@ class _Steps(Runs):
     def step(self, t: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Any, Any]:
         """A run that has diverged stays NaN, and the user's function never sees it."""
         following = np.full(x.shape, np.nan)
-        sound = np.flatnonzero(np.isfinite(x).all(axis=1) & np.isfinite(u).all(axis=1))
-        for rows in [sound][: len(sound)] if self.box.batched else sound:
+        calls: Any = [slice(None)] if self.box.batched else range(len(x))
+        if not (inputs.all_finite(x) and inputs.all_finite(u)):
+            sound = np.flatnonzero(np.isfinite(x).all(axis=1) & np.isfinite(u).all(axis=1))
+            calls = [sound][: len(sound)] if self.box.batched else sound
+        for rows in calls:
             own = x[rows].copy()
             with contextlib.suppress(OverflowError):
                 answer = self.box.fn(t, own, u[rows].copy(), self.params)
