@@ -7,7 +7,7 @@ demo: .venv/.has-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-test
-	$(BIN)/python -m pytest -n auto
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .

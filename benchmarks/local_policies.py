@@ -130,7 +130,7 @@ def table2():
     for method, kind in itertools.product((GradientDescent, Newton), (Differenced, Counted)):
         runs = []
         for _ in range(4):
-            counts = kind(problem._objective, problem.steps)
+            counts = kind(problem._route.objective, problem.steps)
             search = partial(descend, method(counts), problem.theta, 0, lambda p: p.value > 852)
             runs.append(timed(search))
         assert runs[0][0].point.value <= 852
@@ -141,7 +141,7 @@ def table2():
 
 
 def sweeps_of(problem):
-    own, theta, steps = problem._objective, problem.theta, problem.steps
+    own, theta, steps = problem._route.objective, problem.theta, problem.steps
     return {
         "Gradient, by `evaluate`": partial(problem.evaluate, theta),
         "Gradient, in `tune`": partial(own.gradient, theta, steps),
@@ -164,7 +164,7 @@ def table3():
     """§8: one derivative of the 500-step swing-up, in milliseconds."""
     problems, slow = [swing_up(tracking(pieces)) for pieces in (10, 100, 500)], []
     for problem in problems:
-        own, theta = problem._objective, problem.theta
+        own, theta = problem._route.objective, problem.theta
         numeric = partial(differences, lambda x, own=own: own.rollouts(x, 500).value, theta)
         exact, found = problem.evaluate(order=2), own.blockwise.hessian(theta, 500, exact=False)
         assert_close(numeric(1)[1], exact.gradient, 1e-3)

@@ -34,6 +34,7 @@ OPERATIONS = {
         jnp.sin(x)[:, None] * A + A[0] - jnp.arange(A.size).reshape(A.shape)
     ),
     "products": lambda A, x, i: (A @ A.T, x @ A, A.T @ x + A[0], jnp.outer(x, x) + A[:, 1:], x @ x),
+    "product of booleans": lambda A, x, i: ((A > 0) @ (A.T > 1), (x > 0) @ A),
     "einsum": lambda A, x, i: jnp.einsum(
         "bij,bjk->bki", jnp.stack([A, -A]), jnp.stack([A.T, A.T**2])
     ),

@@ -135,7 +135,7 @@ def surrogate():
     y, epsilon = rng.normal(size=(5, 1, 40, 2)) * [1, 7], rng.normal(size=(5, 1, 40, 1))
     advantages = rng.normal(size=(5, 1, 40)) + epsilon[..., 0] * y[..., 0]
     runs = Experience(y, 0 * y, epsilon, advantages, np.full((5, 1, 40), 1 / 200))
-    objective = regulator(starts=np.ones((40, 2)))._calm
+    objective = regulator(starts=np.ones((40, 2)))._route.calm
     model = Surrogate(objective.wiring, objective.cases, 5)
     return model.given(np.ones(2), np.array([0.5]), runs, np.zeros(2)), runs
 

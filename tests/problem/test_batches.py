@@ -14,7 +14,7 @@ import robustune as rt
 
 
 def batch_count(problem):
-    return len(problem._objective.wiring.batches)
+    return len(problem._route.objective.wiring.batches)
 
 
 def assert_is_the_sum_of_its_plants(plants, **options):

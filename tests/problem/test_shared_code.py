@@ -90,7 +90,7 @@ def test_shared_code_keeps_no_problem_alive():
     compiler._shared.cache_clear()
     own = problem()
     own.evaluate()
-    batch = weakref.ref(own._objective.wiring.batches[0])
+    batch = weakref.ref(own._route.objective.wiring.batches[0])
     del own
     gc.collect()
     assert batch() is None

@@ -80,11 +80,13 @@ POLICIES = {
 def test_gradient_products_and_blocks(name):
     problem = problem_of(POLICIES[name], backend="native")
     assert_matches_differences(problem)
-    assert_is_diagonal_of(problem, problem._objective.blockwise.hessian(problem.theta, STEPS))
+    assert_is_diagonal_of(problem, problem._route.objective.blockwise.hessian(problem.theta, STEPS))
 
 
 def test_the_executors_agree():
-    objectives = [problem_of(POLICIES["cells"], backend=b)._objective for b in ("native", "xla")]
+    objectives = [
+        problem_of(POLICIES["cells"], backend=b)._route.objective for b in ("native", "xla")
+    ]
     theta = objectives[0].wiring.parameters.theta
     native, xla = (
         [*o.product(theta, STEPS, normal(len(theta))), o.blockwise.hessian(theta, STEPS).blocks]
@@ -98,7 +100,8 @@ def test_forgetting_a_block_matters_only_if_it_comes_back():
     problem = problem_of(POLICIES["grid"], backend="native")
     for steps, returns in ((4, False), (STEPS, True)):
         exact, quick = (
-            problem._objective.blockwise.hessian(problem.theta, steps, e) for e in (True, False)
+            problem._route.objective.blockwise.hessian(problem.theta, steps, e)
+            for e in (True, False)
         )
         assert np.allclose(exact.triangles, quick.triangles) != returns
 
@@ -119,7 +122,7 @@ def test_the_hessian_of_a_sequence_is_not_block_diagonal():
     assert_allclose(halves(2).evaluate(order=2).hessian, [[3, 1], [1, 2]])
     problem = halves(5)
     _, gradient, hessian = problem.evaluate(order=2)
-    diagonal = problem._objective.blockwise.hessian(problem.theta, 5).blocks.ravel()
+    diagonal = problem._route.objective.blockwise.hessian(problem.theta, 5).blocks.ravel()
     assert problem.evaluate(-gradient / diagonal).value == pytest.approx(8.319444, abs=1e-6)
     newton = -np.linalg.solve(hessian, gradient)
     assert problem.evaluate(newton).value == pytest.approx(0.808989, abs=1e-6)
@@ -132,7 +135,7 @@ def test_a_large_grid_goes_by_diaries_to_the_same_answers(monkeypatch):
 
     def results():
         problem = problem_of(policy)
-        own, theta = problem._objective, problem.theta
+        own, theta = problem._route.objective, problem.theta
         found = own.blockwise.hessian(theta, STEPS, exact=False)
         used = found.triangles.any(axis=1)
         first = own.gradient(theta, STEPS)
@@ -158,7 +161,7 @@ def test_plants_of_different_sizes_add_their_blocks():
     plants = [PLANT, PLANT.with_delay(0.15)]
     problem = problem_of(POLICIES["timed blend"], plants=plants)
     assert_matches_differences(problem)
-    assert_is_diagonal_of(problem, problem._objective.blockwise.hessian(problem.theta, STEPS))
+    assert_is_diagonal_of(problem, problem._route.objective.blockwise.hessian(problem.theta, STEPS))
 
 
 def test_a_cost_on_the_parameters_reaches_idle_blocks_too():

@@ -140,7 +140,7 @@ class Counting(Landscape):
 def test_the_blocks_precondition():
     """A discount spreads the curvatures over six powers of ten."""
     problem = cart(Sequence(np.zeros(100)), [[1, 0]], duration=10, discount=0.87)
-    plain, scaled = (Counting(problem._objective, 100, Derivatives()) for _ in range(2))
+    plain, scaled = (Counting(problem._route.objective, 100, Derivatives()) for _ in range(2))
     ends = [
         descend(method, problem.theta, 1e-12, lambda _: True).point.value
         for method in (NewtonCG(plain), BlockNewtonCG(scaled))
@@ -153,7 +153,7 @@ def test_the_block_update_only_descends_where_it_would_overshoot():
     halves = {"cost": rt.costs.Quadratic(0.5, 0.5), "terminal": rt.costs.Quadratic(0.5)}
     plant = rt.Plant.linear(1, 1, dt=1)
     problem = cart(Sequence(np.zeros(5)), [[1]], plants=plant, duration=5, **halves)
-    method, values = BlockNewton(Landscape(problem._objective, 5, Derivatives())), [3.0]
+    method, values = BlockNewton(Landscape(problem._route.objective, 5, Derivatives())), [3.0]
     descend(method, problem.theta, 1e-12, lambda point: not values.append(point.value))
     assert (np.diff(values) < 0).all()
     assert values[-1] == pytest.approx(0.808989, abs=1e-5)

@@ -22,7 +22,7 @@ def hessians(theta, scales=(1, 1), cost=lambda s: s.x @ s.x + s.u @ s.u):
         duration=4,
     )
     with np.errstate(all="ignore"):
-        found = Derivatives(1).hessian(problem._objective, problem.theta, problem.steps)[2]
+        found = Derivatives(1).hessian(problem._route.objective, problem.theta, problem.steps)[2]
     return found, problem.evaluate(order=2).hessian
 
 

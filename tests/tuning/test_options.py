@@ -105,7 +105,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
     problem = three_states(
         rt.policies.Linear(riccati(A, B, np.eye(3), np.eye(2))[1] * 1.2), duration=50
     )
-    real, seen = problem._objective.hessian, []
+    real, seen = problem._route.objective.hessian, []
 
     def interrupted_on_the_third(theta, steps):
         if len(seen) == 2:
@@ -113,7 +113,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
         seen.append(theta)
         return real(theta, steps)
 
-    monkeypatch.setattr(problem._objective, "hessian", interrupted_on_the_third)
+    monkeypatch.setattr(problem._route.objective, "hessian", interrupted_on_the_third)
     result = rt.tune(problem, method="newton")
     assert not result.converged
     assert_allclose(result.policy.K.ravel(), seen[1])

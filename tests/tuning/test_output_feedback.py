@@ -203,6 +203,6 @@ def test_products_and_hessians_agree_on_many_states_and_a_patterned_gain(dt, sha
     change = (problem.evaluate(theta + step).gradient - problem.evaluate(theta - step).gradient) / 2
     for product in (
         problem.evaluate(theta, 2).hessian @ step,
-        problem._quadratics.product(theta, step),
+        problem._route.quadratics.product(theta, step),
     ):
         assert_allclose(product * theta, change * theta, atol=1e-6 * abs(change * theta).max())

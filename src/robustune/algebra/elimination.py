@@ -19,7 +19,7 @@ def solve(M: Array, B: Array, free: Any = None) -> tuple[Array, Array]:
     """
     n, rows = len(M), np.arange(len(M))
     if free is not None:
-        M, B = jnp.where(free & free[:, None], M, np.eye(n)), jnp.where(free[:, None], B, 0.0)
+        M, B = jnp.where(free & free[:, None], M, jnp.eye(n)), jnp.where(free[:, None], B, 0.0)
 
     def eliminate(j: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         M, B, definite = state

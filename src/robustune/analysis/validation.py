@@ -10,6 +10,7 @@ import numpy as np
 from robustune.analysis.posing import PolicyLike, posed
 from robustune.plants import Plant
 from robustune.problem import Problem
+from robustune.problem.apportioning import plant_costs
 from robustune.problem.judging.judge import Rest
 from robustune.problem.judging.report import Report
 
@@ -33,5 +34,5 @@ def validate(
 
 def reported(problem: Problem, rest: Rest) -> Report:
     """The judge's report on these loops, with each plant's cost."""
-    costs = problem._plant_costs(rest.theta) if problem.has_cost else None
+    costs = plant_costs(problem, rest.theta) if problem.has_cost else None
     return dataclasses.replace(problem._judge.report(rest), costs=costs)

@@ -26,7 +26,6 @@ from robustune.policies.policy import Limits
 from robustune.problem import Problem, arguments
 from robustune.problem.loop import ClosedLoop
 from robustune.problem.scenario import Cases
-from robustune.tuning.journal import starting_at
 
 _FAR_TRIES, _NEAR_TRIES = 16, 12
 _SHARES = 1, 0.5, 0.25, 0.1, 0
@@ -169,7 +168,7 @@ def improve(
         )
 
     starts = box.drawn(_JUDGES, rng)
-    judges = problem._objective.but(
+    judges = problem._route.objective.but(
         Cases(starts), np.repeat(stage.weights[:, None], _JUDGES, axis=1)
     )
     step = GlobalStep(
@@ -194,5 +193,5 @@ def improve(
                 partial(stepped, theta, search.random(i)), i, theta
             )
             if i % steps == 0:
-                search.attempt("global steps", starting_at(problem, theta))
+                search.attempt("global steps", problem._starting_at(theta))
     return search.result(f"finished {counted(rounds, 'round')}")

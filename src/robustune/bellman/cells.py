@@ -151,7 +151,7 @@ def _require_plain_tree(problem: Problem) -> None:
             f"The policy is a {type(policy).__name__}, but adaptive_cells grows a Tree. Begin from one "
             "cell, as in policies.Tree(origin=goal, limits=(-5, 5))."
         )
-    if any(batch.sees_params for batch in problem._objective.wiring.batches):
+    if any(batch.sees_params for batch in problem._route.objective.wiring.batches):
         raise ValueError("The cost reads s.params, whose shapes change as the tree grows.")
     bounded = np.isfinite([parameters.low, parameters.high]).any()
     if bounded or any(part is not None for part in parameters.frozen):

@@ -30,7 +30,10 @@ class Grower:
     def __init__(self, problem: Problem, stage: Stage, room: int) -> None:
         self.first: Tree = problem.policy  # type: ignore[assignment]
         self.stage, self.room, self.law = stage, max(room, *self.first.shape), Law(self._act)
-        self.starts, self.weights = problem._objective.starts, problem._objective.weights
+        self.starts, self.weights = (
+            problem._route.objective.starts,
+            problem._route.objective.weights,
+        )
         self.size = len(self.first.origin)
         self.spread = np.ones(self.size)  # the unit of each output, in a `Node`
         self.regulator: np.ndarray | None = None  # a piece that the cell at the origin must have
@@ -153,5 +156,5 @@ def is_regulator(problem: Problem) -> bool:
     if "K" not in places or not (theta := problem.theta)[places["K"]].any():
         return False
     idle = np.where(np.isin(range(len(theta)), places["K"]), 0, theta)
-    held, loose = (loops_at(problem._objective, x, 1024).stable.all() for x in (theta, idle))
+    held, loose = (loops_at(problem._route.objective, x, 1024).stable.all() for x in (theta, idle))
     return bool(held and not loose)

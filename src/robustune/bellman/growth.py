@@ -150,7 +150,11 @@ def _ranked(offers: Offers, change: np.ndarray, weight: np.ndarray) -> Iterator[
 
 def _candidates(problem: Problem, rng: np.random.Generator) -> Iterator[Candidate]:
     """Best first, for the problem's policy."""
-    policy, starts, weights = problem.policy, problem._objective.starts, problem._objective.weights
+    policy, starts, weights = (
+        problem.policy,
+        problem._route.objective.starts,
+        problem._route.objective.weights,
+    )
     sweep = surveyor(Stage.of(problem, "grow"), steps_of(problem, "grow"), len(starts))
     seen = wanted(sweep, sweep(policy.params, starts), weights, getattr(policy, "limits", None))
     rows = rng.permutation(len(seen.y))[:_MOST_VISITS]

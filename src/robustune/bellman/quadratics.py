@@ -122,7 +122,7 @@ def library(
         seed: Of the starts in the region.
     """
     stage, box = Stage.of(problem, "library"), None
-    starts = problem._objective.starts
+    starts = problem._route.objective.starts
     if region is not None:
         box = Region.of(region, stage.nx, periodic)
         starts = np.vstack(
@@ -139,7 +139,7 @@ def library(
     steps, size = steps_of(problem, "library"), inputs.count(size, "size", 1)
     settling = steps
     if problem.steps:  # which may be far shorter than for ever
-        outcome = settle(problem._objective, problem.theta, span=(0, _LONGEST))
+        outcome = settle(problem._route.objective, problem.theta, span=(0, _LONGEST))
         settling = outcome.steps * (outcome.ending is Ending.SETTLED)
     librarian = Librarian(
         stage, starts, box, steps, stage.discount, size, bool(blend), None, settling

@@ -41,7 +41,7 @@ class Stage:
         """For a problem whose policy is a function of the state alone."""
         if not isinstance(problem, Problem):
             raise TypeError(f"{who} needs a Problem, but got a {type(problem).__name__}.")
-        objective, given = problem._objective, problem._given
+        objective, given = problem._route.objective, problem._given
         wiring = objective.wiring
         require_sampled(dict(zip(wiring.names, problem.plants, strict=True)))
         obstacles = {
@@ -173,7 +173,7 @@ def at(loop: ClosedLoop, x: Array) -> ClosedLoop:
 
 def steps_of(problem: Problem, who: str) -> int:
     """Its duration, or else how long its policy takes to settle."""
-    if steps := problem.steps or problem._steps_to_settle(problem.theta):
+    if steps := problem._route.steps_at(problem.theta):
         return steps
     raise ValueError(
         f"The policy never settles, so {who} cannot tell how long to run. Give the problem a "

@@ -43,7 +43,9 @@ class Quadratic(Cost):
         R = _input_weight(self.R, s, name, plant)
         if isinstance(s, End):
             _input_weight(self.N, s, name, plant)
-            return Terms((_Form(_packed(Q), Sparse(goal)),), inputs.is_semidefinite(Q), aim, Q.any())
+            return Terms(
+                (_Form(_packed(Q), Sparse(goal)),), inputs.is_semidefinite(Q), aim, Q.any()
+            )
         N = inputs.cross_term(self.N, f"{name}.N", nx, len(R))
         u_goal = inputs.vector(
             0 if self.u_goal is None else self.u_goal, f"{name}.u_goal", len(R), "input"

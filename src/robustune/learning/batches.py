@@ -38,7 +38,7 @@ class Explorer(Sampler):
         steps = steps_of(problem, who)
         if not len(problem.theta):
             raise ValueError("Every parameter of the policy is fixed. Use policy.free(name).")
-        pairs, self.discount = problem._calm.weights.size, problem._calm.discount
+        pairs, self.discount = problem._route.calm.weights.size, problem._route.calm.discount
         self.draws = math.ceil(_LEAST_GROUPS / pairs) if is_random(problem) else 1
         self.tries = max(math.ceil(inputs.count(batch, "batch", 2) / pairs / self.draws), 2)
         super().__init__(problem, steps, self.draws * (1 + self.tries))

@@ -182,7 +182,7 @@ class Learner:
         explorer = self.explorer
         calls_back = any("pure_callback" in batch.primitives for batch in explorer.wiring.batches)
         if not explorer.boxes and not calls_back:
-            plan = ByRollouts(self.problem._objective, explorer.steps)
+            plan = ByRollouts(self.problem._route.objective, explorer.steps)
             return plan.evidence(Verdict(theta, explorer.steps, False, ""))
         record = explorer.plainly(theta)
         costs = explorer.totals(record).sum(axis=1) / (explorer.draws * (1 + explorer.tries))

@@ -65,7 +65,7 @@ class Sampler(contextlib.ExitStack):
 
     def __init__(self, problem: Problem, steps: int, copies: int) -> None:
         super().__init__()
-        objective, self.steps = problem._calm, steps
+        objective, self.steps = problem._route.calm, steps
         self.wiring = objective.wiring.watching(costs=True)  # whose executors are its own
         rows = np.arange(objective.cases.total).repeat(copies)
         self.cases, self.weights = objective.cases.taken(rows), objective.weights[:, rows]
@@ -148,15 +148,15 @@ def steps_of(problem: Problem, who: str) -> int:
     if not isinstance(problem, Problem):
         raise TypeError(f"{who} needs a Problem, but got a {type(problem).__name__}.")
     inputs.require_64_bits()
-    require_sampled(dict(zip(problem._calm.wiring.names, problem.plants, strict=True)))
+    require_sampled(dict(zip(problem._route.calm.wiring.names, problem.plants, strict=True)))
     if problem._demands or problem.combine != "sum":
         raise ValueError(
             "Sampled runs give a summed cost alone, but the problem has requirements, hard "
             "constraints or combine='worst'. Put what matters in the cost, or use a `penalty`."
         )
-    if problem.steps is None and problem._calm.discount == 1:
+    if problem.steps is None and problem._route.calm.discount == 1:
         raise ValueError("A sampled run needs an end. Use problem.but(duration=...).")
-    return problem.steps or math.ceil(math.log(_FADED) / math.log(problem._calm.discount))
+    return problem.steps or math.ceil(math.log(_FADED) / math.log(problem._route.calm.discount))
 
 
 def _is_rewarded(member: Member) -> bool:

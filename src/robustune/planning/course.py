@@ -16,7 +16,6 @@ from jax.flatten_util import ravel_pytree
 from robustune.compiler import Loops
 from robustune.planning.lines import Lines
 from robustune.problem.loop import ClosedLoop
-from robustune.problem.open_loop import in_line
 
 
 class Expansion(NamedTuple):
@@ -82,7 +81,7 @@ class Course:
 
     def advance(self, k: Array, z: Array, u: Array) -> Array:
         loop = self.loop
-        following = in_line(loop.member.model, loop.time(k), self.state(z)[0], u, loop.w(k))
+        following = loop.member.model.timeless(loop.time(k), self.state(z)[0], u, loop.w(k))
         return ravel_pytree((following, self._memory(u)))[0]
 
     def _memory(self, u: Array) -> Any:

@@ -21,7 +21,7 @@ from robustune.policies import Sequence
 from robustune.policies.policy import Limits
 from robustune.problem import Problem
 from robustune.requirements.constraints import Path
-from robustune.tuning.result import Iteration
+from robustune.tuning.result import UNBOUNDED, Iteration
 
 _MOST_ITERATIONS = 100_000  # the history is laid out beforehand
 _TOO_LARGE = float(Stop.OVERFLOW), float(Stop.UNDEFINED)
@@ -30,7 +30,6 @@ _FRAGILE = (
     "; but the plant is so unstable that rounding errors take the policy off its trajectory: it needs "
     "feedback, such as result.feedback"
 )
-_UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 _PROGRAMS: weakref.WeakKeyDictionary[Problem, dict[Any, Trajectories]] = weakref.WeakKeyDictionary()
 
 
@@ -86,7 +85,7 @@ def _saturation(problem: Problem, limits: Limits | None) -> Limits | None:
     """The limits within the plants' reach, where nothing else restricts a `Sequence`."""
     if not isinstance(problem.policy, Sequence) or problem.constraints:
         return None
-    reach, own = within_reach(problem._objective.wiring, limits), problem._parameters
+    reach, own = within_reach(problem._route.objective.wiring, limits), problem._parameters
     if reach is None or np.isfinite([own.low, own.high]).any() or own.frozen[0] is not None:
         return None
     return reach
@@ -100,7 +99,7 @@ def _gains_past(problem: Problem, result: Planned, reach: Limits, limits: Limits
     beyond = beyond if limits is None else np.clip(beyond, *limits)
     if (beyond == u).all():
         return False
-    slopes = problem._objective.gradient(beyond.ravel(), problem.steps or 0)[1]
+    slopes = problem._route.objective.gradient(beyond.ravel(), problem.steps or 0)[1]
     return bool((slopes * (beyond - u).ravel() < 0).any())
 
 
@@ -111,7 +110,7 @@ def _program(
     key = exact, limits and tuple(side.tobytes() for side in limits), remembered, guessed
     if key in known:
         return known[key]
-    objective, steps = problem._objective, problem.steps or 0
+    objective, steps = problem._route.objective, problem.steps or 0
     wiring = objective.wiring
     choices = Choices(wiring, steps, objective.weights.size == 1, limits)
     given = problem.constraints
@@ -140,13 +139,13 @@ def _require_plannable(problem: Problem) -> None:
             f"ddp minimises the sum over plants, but the problem has combine={problem.combine!r}. "
             "Use tune."
         )
-    if problem._objective is not problem._calm:
+    if problem._route.objective is not problem._route.calm:
         raise ValueError("ddp plans without noise. Use tune, or problem.but(noise=None).")
     if not problem.plants[0].dt:
         raise ValueError(
             "ddp plans step by step, but the plants are continuous. Use plant.sampled(dt)."
         )
-    problem._objective.wiring.require_no_events("ddp")
+    problem._route.objective.wiring.require_no_events("ddp")
     if not problem.has_cost:
         raise ValueError("ddp needs a cost to minimise. Give the problem one, such as the effort.")
     if problem.steps is None:
@@ -174,7 +173,7 @@ def _spread(program: Trajectories, guess: Any) -> list[np.ndarray]:
 
 def _at_the_starts(program: Trajectories, problem: Problem) -> np.ndarray | None:
     """The guess that each trajectory stays where it begins, if the plants' starts are alike."""
-    x0 = problem._objective.cases.x0
+    x0 = problem._route.objective.cases.x0
     if not x0.size:
         return None
     return np.tile(x0[:, None], (len(problem.plants), 1, program.steps + 1, 1))
@@ -196,7 +195,7 @@ def _result(problem: Problem, program: Trajectories, found: Outcome, method: str
         status += f"; {missed}" * bool(missed and math.isfinite(cost))
     if stop is not Stop.MINIMUM:
         status += _KINKED * (stop is Stop.STALLED and not all(b.is_smooth for b in wiring.batches))
-        status += _UNBOUNDED * (cost < 0)
+        status += UNBOUNDED * (cost < 0)
     sound = stop not in (Stop.OVERFLOW, Stop.UNDEFINED)
     status += _FRAGILE * bool(sound and found.figures[2] and not program.choices.takes_gains)
     gains, K, errors = found.gains if sound else None, None, None

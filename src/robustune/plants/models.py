@@ -71,6 +71,10 @@ class Model:
         """The state after step 0, arranged as step 0 expects it."""
         return z
 
+    def timeless(self, t: Array, z: State, u: Array, w: Array) -> State:
+        """A step that can be taken again and again, with no count of the steps."""
+        return self.realigned(self.step(jnp.int64(0), t, z, u, w))
+
     def matrices(self) -> Matrices:
         """Of a linear model, over all its states."""
         raise NotImplementedError

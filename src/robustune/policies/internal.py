@@ -36,7 +36,7 @@ class Internal:
 
     def _step(self, t: Array, z: Array, u: Array, w: Any) -> Array:
         model, state = self._state(z)
-        return ravel_pytree(model.realigned(model.step(jnp.int64(0), t, state, u, w)))[0]
+        return ravel_pytree(model.timeless(t, state, u, w))[0]
 
     def observe(self, t: Array, z: Array, w: Any) -> Array:
         model, state = self._state(z)

@@ -25,7 +25,7 @@ def require_defined(objective: Objective, theta: np.ndarray, steps: int, order: 
     """Raise if some function, or its derivative of this order, is NaN or infinite on the way."""
     cases = objective.cases._replace(draw=None) if objective.wiring.spreads else objective.cases
     for batch in objective.wiring.batches:
-        call = batch.bind(_PROGRAMS[order], (theta, steps), cases, objective.weights[batch.places])
+        call = batch.bind(PROGRAMS[order], (theta, steps), cases, objective.weights[batch.places])
         parts, when = call(steps=steps)
         for plant, start in np.argwhere(parts < _NONE)[:1]:
             where = (
@@ -85,4 +85,4 @@ def _first_fault(order: int, own: Trajectory, theta: Array, steps: Array, weight
     return jnp.where((part == _NONE) & ~ends_well, _NONE - 1, part), k
 
 
-_PROGRAMS = [functools.partial(_first_fault, order) for order in range(3)]
+PROGRAMS = [functools.partial(_first_fault, order) for order in range(3)]

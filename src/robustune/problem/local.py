@@ -16,7 +16,6 @@ from jax.flatten_util import ravel_pytree
 from robustune.algebra.systems import System
 from robustune.problem.batch import Batch, Trajectory
 from robustune.problem.equilibria import equilibria, idle_states
-from robustune.problem.open_loop import in_line
 from robustune.problem.scenario import Cases
 
 
@@ -132,7 +131,7 @@ def _about(own: Trajectory, theta: Array, z: Array) -> tuple[Array, Array, Array
 
     def plant(given: Array) -> Array:
         state = state_of(given[:n])
-        following = in_line(model, t, state, given[n:], loop.w(k))
+        following = model.timeless(t, state, given[n:], loop.w(k))
         return jnp.append(ravel_pytree(following)[0], model.observe(t, state, loop.w(k)))
 
     def jacobian(fn: Callable[[Array], Array], x: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from robustune.plants import Plant
-from robustune.plants.models import Matrices, Model
+from robustune.plants.models import Matrices
 from robustune.policies.policy import Law, Policy, Ports
 from robustune.problem.batch import Trajectory
 from robustune.problem.scenario import Cases, Scenario
@@ -22,11 +22,6 @@ from robustune.problem.wiring import Wiring
 class Idle(Policy):
     def _law(self, ports: Ports) -> Law:
         return Law(lambda params, k, t, memory, y, r: (jnp.zeros(ports.nu), memory))
-
-
-def in_line(model: Model, t: Any, z: Any, u: Any, w: Any) -> Any:
-    """A step after which, as before it, each delay line has its oldest input first."""
-    return model.realigned(model.step(jnp.int64(0), t, z, u, w))
 
 
 class Local(NamedTuple):
@@ -93,7 +88,7 @@ def _expand(own: Trajectory, x: Array, w: Array, each: Any) -> tuple[Array, Loca
 
     def parts(xi: Array) -> Any:
         z, u, w = jnp.split(xi, edges)
-        following = ravel_pytree(in_line(model, t, z := state_of(z), u, w))[0]
+        following = ravel_pytree(model.timeless(t, z := state_of(z), u, w))[0]
         return following, model.observe(t, z, w), model.nominal(z)
 
     if "custom_vjp_call" in own.batch.primitives:  # which JAX cannot run forwards

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import copy
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,23 +15,15 @@ from robustune.describing import inputs
 from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.policies import Policy
-from robustune.problem import arguments, routes
-from robustune.problem.blame import require_defined
-from robustune.problem.continuous import posing
-from robustune.problem.continuous.integrator import TICKS
-from robustune.problem.expectation import Averages, expected
+from robustune.problem import arguments
 from robustune.problem.judging.demands import demands, listed
 from robustune.problem.judging.judge import Judge
 from robustune.problem.noise import Noise
-from robustune.problem.objective import Objective
-from robustune.problem.quadratic import Quadratics
+from robustune.problem.routes import Route
 from robustune.problem.scenario import Cases, Scenario, starts_of
-from robustune.problem.settling import Ending, loops_at, settle
 from robustune.problem.wiring import Wiring
-from robustune.problem.worst import Shares
 from robustune.requirements import Requirement
 from robustune.requirements.constraints import Constraint
-from robustune.requirements.requirement import chosen
 
 CostLike = Cost | Callable[[Any], Any]
 
@@ -113,48 +105,14 @@ class Problem:
         self.duration = (
             None if duration is None else inputs.number(duration, "duration", positive=True)
         )
-        self._steps = (
-            inputs.steps(duration, wiring.ports.dt) if duration and wiring.ports.dt else None
-        )
-        if self._steps:
-            wiring.require_steps(self._steps)
-        cases = wiring.cases(runs, rows, self._steps) if runs else Cases(rows)
+        steps = inputs.steps(duration, wiring.ports.dt) if duration and wiring.ports.dt else None
+        if steps:
+            wiring.require_steps(steps)
+        cases = wiring.cases(runs, rows, steps) if runs else Cases(rows)
         wiring.require_startable(
             np.ones(1) if noise and noise.start is not None else rows, "starts"
         )
-        options = {"until": until, "accuracy": accuracy, "stiff": stiff}
-        if self.has_cost and not wiring.ports.dt:
-            self._steps = TICKS if duration else None
-        else:
-            posing.refuse_unused(**options)
-        if duration is None and until is None:
-            routes.require_time_invariant(wiring, bool(terminals), discount)
-        self._quadratics = weighted = None
-        if (
-            self.has_cost
-            and until is None
-            and routes.goes_by_lyapunov(wiring, self._steps, cases, noise, backend)
-        ):
-            weighted = partial(Quadratics, wiring, rows, discount=discount, noise=noise or Noise())
-            self._quadratics = weighted(weights)
-        elif self.has_cost and not wiring.ports.dt:
-            wiring = posing.integrated(wiring, cases, self.duration, noise, **options)
-        self._integrator = wiring.integrator
-        self._objective = self._calm = Objective(wiring, cases, weights, discount)
-        self._averages, samples = None, 1
-        if noise and not noise.is_quiet and not self._quadratics:
-            self._objective, samples = expected(self._calm, noise)
-            if noise.persists and not self._steps:
-                routes.require_plain_average(discount, combine == "worst" or bool(asked or limits))
-                self._averages = Averages(self._objective)
-        self._parameters, self._shares = (
-            wiring.parameters,
-            Shares(self._objective, weighted, samples),
-        )
-        self.scenarios = tuple(runs.values())
-        asked |= {name: limit for name, limit in limits.items() if limit.penalty is None}
-        self._demands = demands(asked, self._plants, self.scenarios or range(cases.total))
-        self._delays = delays
+        self.scenarios, self._parameters = tuple(runs.values()), wiring.parameters
         self._given = {
             "plants": self._plants,
             "policy": policy,
@@ -170,8 +128,14 @@ class Problem:
             "noise": noise,
             "backend": backend,
             "client": wiring.cluster,
-            **options,
+            "until": until,
+            "accuracy": accuracy,
+            "stiff": stiff,
         }
+        self._route = Route(wiring, cases, weights, self._given, steps)
+        asked |= {name: limit for name, limit in limits.items() if limit.penalty is None}
+        self._demands = demands(asked, self._plants, self.scenarios or range(cases.total))
+        self._delays = delays
         if self._demands:
             wiring.require_no_events("A requirement, or a constraint with no penalty,")
             _ = self._judge  # which checks them
@@ -179,7 +143,7 @@ class Problem:
     @cached_property
     def _judge(self) -> Judge:
         labels = arguments.labels(self._plants)
-        return Judge(self._calm, self._demands, self.duration, self._delays, labels)
+        return Judge(self._route.calm, self._demands, self.duration, self._delays, labels)
 
     def but(self, **changes: Any) -> Problem:
         """A new problem with some arguments changed, such as `policy=result.policy`."""
@@ -199,8 +163,8 @@ class Problem:
 
     @property
     def steps(self) -> int | None:
-        """The duration in steps; None for the infinite horizon. A continuous cost counts 1,024."""
-        return self._steps
+        """The duration in steps; None for the infinite horizon, or in continuous time."""
+        return None if self._route.integrator else self._route.steps
 
     @property
     def theta(self) -> np.ndarray:
@@ -210,21 +174,25 @@ class Problem:
     @property
     def backend(self) -> str:
         """The executor in use: "native", or "xla" if any plant runs there."""
-        if self._integrator or (not self._quadratics and self._objective.wiring.ports.dt):
-            self._objective.rollouts(self._parameters.theta, 0)
-        native = all(batch.executors[0] == "native" for batch in self._objective.wiring.batches)
+        if self._route.integrator or (
+            not self._route.quadratics and self._route.objective.wiring.ports.dt
+        ):
+            self._route.objective.rollouts(self._parameters.theta, 0)
+        native = all(
+            batch.executors[0] == "native" for batch in self._route.objective.wiring.batches
+        )
         return "native" if native else "xla"
 
     @property
     def backend_reason(self) -> str | None:
         """Why "auto" fell back to XLA, if it did."""
-        reasons = (batch.fallback_reason for batch in self._objective.wiring.batches)
+        reasons = (batch.fallback_reason for batch in self._route.objective.wiring.batches)
         return next(filter(None, reasons), None) if self.backend == "xla" else None
 
     def policy_at(self, theta: ArrayLike) -> Policy:
         """The policy with these free parameters, bound to the problem's `dt`, outputs and inputs."""
         return self._parameters.policy_at(
-            self._vector(theta, "theta"), self._objective.wiring.ports
+            self._vector(theta, "theta"), self._route.objective.wiring.ports
         )
 
     def evaluate(self, theta: ArrayLike | None = None, order: int = 1) -> Evaluation:
@@ -237,112 +205,25 @@ class Problem:
             raise ValueError(
                 f"order is {order!r}; it must be 0 (value), 1 (gradient) or 2 (Hessian)."
             )
-        theta = self._vector(theta, "theta")
-        if not (integrator := self._integrator):
-            return self._evaluated(theta, order)
-        found = integrator.accurate(lambda: self._evaluated(theta, order)[: order + 1], theta)
-        integrator.require_derivatives(self._evaluated, theta, found)
-        return Evaluation(*found)
-
-    def _evaluated(self, theta: np.ndarray, order: int) -> Any:
-        objective, quadratics, steps = self._summing(theta)
-        if quadratics:
-            return Evaluation(*quadratics.evaluate(theta, order))
-        if order and objective.size:
-            results = (objective.gradient if order == 1 else objective.hessian)(theta, steps)
-            return Evaluation(*self._checked(results, theta, steps))
-        value = objective.rollouts(theta, steps).value if steps else math.inf
-        return Evaluation(value, *[np.zeros(0), np.zeros((0, 0))][:order])
+        return Evaluation(*self._route.evaluate(self._vector(theta, "theta"), order))
 
     def hessian_product(self, direction: ArrayLike, theta: ArrayLike | None = None) -> np.ndarray:
         """The Hessian at `theta` times a vector, for the price of two or three gradients."""
         theta, direction = self._vector(theta, "theta"), self._vector(direction, "direction")
-        if not len(theta):
-            return direction
-
-        def product() -> tuple[Any, ...]:
-            objective, quadratics, steps = self._summing(theta)
-            if quadratics:
-                return (quadratics.evaluate(theta, 2)[2] @ direction,)
-            return self._checked(objective.product(theta, steps, direction), theta, steps)
-
-        if not self._integrator:
-            return product()[-1]
-        found = self._integrator.accurate(product, theta)
-        self._integrator.require_derivatives(self._evaluated, theta, found, direction)
-        return found[-1]
+        return self._route.product(theta, direction) if len(theta) else direction
 
     def final_times(self, theta: ArrayLike | None = None) -> np.ndarray:
         """When `until` ends each run, by plant and start. One that it does not end has the duration."""
-        if not self._integrator or not self._integrator.until:
+        if not self._route.integrator or not self._route.integrator.until:
             raise ValueError("The problem has no `until`, so every run lasts for the duration.")
-        return self._integrator.endings(self._objective, self._vector(theta, "theta"))
+        return self._route.integrator.endings(self._route.objective, self._vector(theta, "theta"))
 
-    def _summing(self, theta: np.ndarray) -> tuple[Objective, Quadratics | None, int]:
-        """The weighted sum that the cost is near θ, and its steps: 0 if it is infinite."""
-        if not self.has_cost:
-            raise ValueError(
-                "The problem has no cost. To judge its requirements, use validate(problem)."
-            )
-        if self._averages:
-            return self._averages.over(steps := self._averages.steps(theta)), None, steps
-        steps = self._steps or (0 if self._quadratics else self._steps_to_settle(theta))
-        if self.combine == "sum":
-            return self._objective, self._quadratics, steps
-        return *self._shares.worst(theta, steps), steps
-
-    def _plant_costs(self, theta: np.ndarray) -> np.ndarray:
-        """Each plant's weighted share of the sum, or its worst weighted run."""
-        if self._integrator:
-            return self._integrator.accurate(lambda: (self._shares_of(theta),), theta)[0]
-        return self._shares_of(theta)
-
-    def _shares_of(self, theta: np.ndarray) -> np.ndarray:
-        objective, steps = self._objective, self._steps
-        if self._quadratics:
-            runs = (
-                self._shares.at(theta, 0)[0]
-                if self.combine == "worst"
-                else self._quadratics.each(theta)[0][:, None]
-            )
-        else:
-            if self._averages:
-                objective, _, steps = self._summing(theta)
-                if not steps:
-                    slowest = loops_at(objective, theta, 4096).radii.argmax()
-                    return self._without_settling(theta, int(slowest))
-            if steps is None and (outcome := settle(objective, theta)).ending is Ending.SETTLED:
-                steps = outcome.steps
-            if steps is None:
-                return self._without_settling(theta, outcome.plant)
-            runs = objective.rollouts(theta, steps).costs
-            runs = np.where(np.isfinite(runs), objective.weights * np.nan_to_num(runs), np.inf)
-            runs = self._shares.pooled(runs)
-        return runs.max(axis=1) if self.combine == "worst" else runs.sum(axis=1)
-
-    def _without_settling(self, theta: np.ndarray, culprit: int) -> np.ndarray:
-        """Infinite for each plant that never settles, and the others' own."""
-        objective, costs = self._calm, np.full(len(self._plants), np.inf)
-        kept = np.arange(len(costs)) != culprit
-        if objective.discount == 1:
-            kept &= loops_at(objective, theta, 4096).stable
-        if objective.weights[kept].any():
-            rows = np.flatnonzero(kept)
-            cost, penalties = self._given["cost"], [x for x in self.constraints if x.penalty]
-            masks = [chosen(x.plants, self._plants, "plants", "plant")[rows] for x in penalties]
-            others = self.but(
-                plants=[self._plants[i] for i in rows],
-                cost=[cost[i] for i in rows] if isinstance(cost, list | tuple) else cost,
-                weights=objective.weights[rows],
-                requirements=None,
-                constraints=[
-                    x._on(np.flatnonzero(on))
-                    for x, on in zip(penalties, masks, strict=True)
-                    if on.any()
-                ],
-            )
-            costs[rows] = others._plant_costs(theta)
-        return costs
+    def _starting_at(self, theta: np.ndarray) -> Problem:
+        """A copy for `tune` to begin from θ, on the calls that are already bound."""
+        other = copy.copy(self)
+        other._parameters = copy.copy(self._parameters)
+        other._parameters.theta = theta
+        return other
 
     def _vector(self, values: Any, name: str) -> np.ndarray:
         inputs.require_64_bits()
@@ -360,28 +241,13 @@ class Problem:
             )
         return given
 
-    def _steps_to_settle(self, theta: np.ndarray) -> int:
-        """0 if the total is infinite."""
-        outcome = settle(self._objective, theta)
-        if outcome.ending.is_costly:
-            raise ValueError(f"{outcome.reason(self._objective.wiring.names)}.")
-        return outcome.steps if outcome.ending is Ending.SETTLED else 0
-
-    def _checked(self, results: tuple[Any, ...], theta: np.ndarray, steps: int) -> tuple[Any, ...]:
-        if not steps or results[0] == math.inf:
-            return math.inf, *(np.full_like(derivative, np.nan) for derivative in results[1:])
-        for order in range(1, len(results)):
-            if not inputs.all_finite(results[order]):
-                require_defined(self._objective, theta, steps, order)
-        return results
-
     def __repr__(self) -> str:
-        objective = self._calm
+        objective = self._route.calm
         parts = [
             counted(len(self._plants), "plant"),
             counted(len(objective.starts), "scenario" if self.scenarios else "start"),
-            counted(self._steps, "step")
-            if self._steps and not self._integrator
+            counted(self.steps, "step")
+            if self.steps
             else f"{self.duration:g} s"
             if self.duration
             else "infinite horizon",

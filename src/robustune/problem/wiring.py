@@ -55,6 +55,7 @@ class Wiring:
         require_64_bits()
         _check_types(plants, policy, backend)
         self.names, self.discounted, self._noise = list(plants), discounted, noise
+        self.has_cost, self.has_terminal = bool(costs or terminals), bool(terminals)
         self.spreads = False  # whether the cost's sweeps carry a covariance
         self.cluster: Cluster | None = None  # that shares the batches
         self._roots: dict[Shocks, Shocks] = {}

@@ -148,7 +148,7 @@ class Contest:
     def __init__(
         self, problem: Problem, bound: Any, opponent: Policy | None, effort: float, restarts: int
     ) -> None:
-        if not problem.has_cost or not problem.steps or problem._given["noise"]:
+        if not problem.has_cost or not problem._route.steps or problem._given["noise"]:
             raise ValueError(
                 "An opponent raises the cost of runs of a given length, so the problem needs a `cost` "
                 "and a `duration`, and no `noise`."
@@ -156,7 +156,7 @@ class Contest:
         require_sampled({"plants[0]": problem.plants[0]})
         self.problem, self.effort = problem, inputs.number(effort, "effort")
         self.restarts = inputs.count(restarts, "restarts", 0)
-        self.steps, wiring = problem.steps, problem._objective.wiring
+        self.steps, wiring = problem._route.steps, problem._route.objective.wiring
         cores = {name: m.core for name, m in zip(wiring.names, wiring.models, strict=True)}
         require_disturbable(cores)
         core = wiring.models[0].core
@@ -180,7 +180,7 @@ class Contest:
             )
         self._push = _Push(law, self.bound, self.is_sequence)
         leading = problem.theta, self._parameters.theta, self.steps, 1.0
-        cases = problem._objective.cases
+        cases = problem._route.objective.cases
         self._calls = [(b.places, b.bind(self._program, leading, cases)) for b in wiring.batches]
 
     def _program(
@@ -190,7 +190,7 @@ class Contest:
             params = self._parameters.assembled(pieces, self._parameters.frozen)
             return _Contested(own.at(theta), lambda *args: on * self._push(params, *args))
 
-        discount = self.problem._objective.discount
+        discount = self.problem._route.objective.discount
         horizon = sweeps.Horizon(steps, jnp.float64(discount) if discount < 1 else None)
         args = build, self._parameters.pieces(p), horizon, jnp.array([1, -self.effort])
         totals, slopes = swept(own, *args)
@@ -200,7 +200,7 @@ class Contest:
         self, theta: np.ndarray, p: np.ndarray, on: float = 1.0
     ) -> tuple[float, float, np.ndarray]:
         """The cost, what the opponent maximises, and the gradient of that."""
-        weights = self.problem._objective.weights
+        weights = self.problem._route.objective.weights
         totals, slopes = np.empty((*weights.shape, 2)), np.empty((*weights.shape, len(p)))
         for places, call in self._calls:
             totals[places], slopes[places] = call(theta, p, self.steps, on, steps=self.steps)
@@ -286,7 +286,7 @@ class Contest:
         own = problem.scenarios or tuple(Scenario(start=x) for x in problem._given["starts"])
         if w is None:
             return own
-        before, w = problem._objective.cases.w, np.vstack([w, w[-1:]])
+        before, w = problem._route.objective.cases.w, np.vstack([w, w[-1:]])
         return tuple(
             replace(s, disturbance=w + (0 if before is None else before[i]), name=None)
             for i, s in enumerate(own)

@@ -28,7 +28,7 @@ class _Aligned(Wrapper):
     """Its delay lines are arranged alike on every step, so that states of different steps compare."""
 
     def step(self, k: Array, t: Array, z: State, u: Array, w: Array) -> State:
-        return self.inner.realigned(self.inner.step(jnp.int64(0), t, z, u, w))
+        return self.inner.timeless(t, z, u, w)
 
 
 def aligned(loop: ClosedLoop) -> ClosedLoop:

@@ -67,18 +67,10 @@ def _size(
 
     small = 1e-4 * (1 + np.linalg.norm(root @ game.target.centre))
     wobble = 1e-3 * small * widest(1e-3 * small) if game.errors else 0.0
-    sizes = [
-        least,
-        least / 2,
-        least / 4,
-        small,
-        2 * wobble,
-        1.3 * wobble,
-        1.05 * wobble,
-        small / 1e3,
-        small / 1e5,
-    ]
-    for size in sizes:
+    # A grid blurs where runs end, so its cells must fit in what the errors leave of the target.
+    gridded = [least + wobble, least + wobble / 2, least, least / 2, least / 4] if least else []
+    others = [small, 2 * wobble, 1.3 * wobble, 1.05 * wobble, small / 1e3, small / 1e5]
+    for size in dict.fromkeys(gridded + others):
         if (
             wobble < size < np.inf
             and widest(size) < 0.999

@@ -15,6 +15,7 @@ from robustune.describing.inputs import counted
 from robustune.plants import Plant
 from robustune.plants.families import Source
 from robustune.problem import Problem
+from robustune.problem.apportioning import plant_costs
 from robustune.problem.judging.report import Report
 from robustune.requirements import PoleDecay
 from robustune.robustness.box import Box, Scores, highest, spread, together
@@ -112,15 +113,17 @@ class Trial:
             rows[1:-1] = report.excess[: len(self.demands)]
             if report.stable is not None and report.growth is not None:
                 rows[0] = np.where(report.stable, report.growth, report.growth.clip(self.edge))
-            if problem.has_cost and (problem.steps or report.is_stable or problem._quadratics):
-                rows[-1] = problem._plant_costs(problem.theta)
+            if problem.has_cost and (
+                problem._route.steps or report.is_stable or problem._route.quadratics
+            ):
+                rows[-1] = plant_costs(problem, problem.theta)
             elif problem.has_cost:  # loops on the edge would take very long to settle
                 rows[-1] = self._costs_of_some(plants, rows[0] < self.edge)
         return np.where(np.isnan(rows), np.inf, rows).T
 
     def _costs_of_some(self, plants: Sequence[Plant], stable: np.ndarray) -> np.ndarray:
         if self.problem._given["discount"] < 1:
-            return self.on(plants)._plant_costs(self.problem.theta)
+            return plant_costs(self.on(plants), self.problem.theta)
         return np.where(stable, -np.inf, np.inf)
 
     def search(

@@ -16,7 +16,6 @@ from robustune.problem import Problem
 from robustune.simplify.path import Path, require_cost
 from robustune.simplify.tradeoff import Tradeoff
 from robustune.tuning import Result
-from robustune.tuning.journal import starting_at
 
 _PRICES = 2.0 ** np.arange(-20, 4)  # of a parameter, as a share of the dense cost
 _BISECTIONS = 8
@@ -97,7 +96,7 @@ class _Pruning:
 
     def _tuned(self, theta: np.ndarray, l1: np.ndarray, **options: Any) -> Result:
         label = f"from {np.count_nonzero(theta)} nonzero parameters"
-        return self.path.step(starting_at(self.problem, theta), label, l1=l1, **options)
+        return self.path.step(self.problem._starting_at(theta), label, l1=l1, **options)
 
     def _keep(self, result: Result) -> None:
         """With its zeros fixed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from robustune.problem.objective import Objective
 from robustune.tuning import blocks, methods
 
+MOST_FOR_NEWTON = 128  # parameters
 _METHODS: dict[str, type[methods.Method]] = {
     "newton": methods.Newton,
     "quasi-newton": methods.QuasiNewton,
@@ -32,7 +33,7 @@ def _suited(objective: Objective) -> str:
     own = objective.blockwise
     if own and own.is_tiled and own.is_cheap:  # bolder steps leave the policy rough
         return "block-newton"
-    if objective.size <= (256 if own and own.overlaps else 128):
+    if objective.size <= (256 if own and own.overlaps else MOST_FOR_NEWTON):
         return "newton"
     if own and own.is_cheap and not own.overlaps:
         return "block-newton-cg"

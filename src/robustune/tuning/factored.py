@@ -18,7 +18,7 @@ _FACTORS = "P2", "Kr", "P1"
 
 def factored(problem: Problem) -> Quadratics | None:
     """If the policy is a `LowRank`, and its gain alone would make the problem linear-quadratic."""
-    policy, wiring = problem.policy, problem._calm.wiring
+    policy, wiring = problem.policy, problem._route.calm.wiring
     plain = problem.duration is None and problem.combine == "sum" and not problem._demands
     if not (isinstance(policy, LowRank) and plain and wiring.linear_plants):
         return None
@@ -26,7 +26,7 @@ def factored(problem: Problem) -> Quadratics | None:
     offsets_move = min(places["u0"].min(), places["y0"].min()) < len(problem.theta)
     if offsets_move or not all(terms.weights for terms in wiring.costs):
         return None
-    dense = problem.but(policy=policy.dense)._quadratics
+    dense = problem.but(policy=policy.dense)._route.quadratics
     return dense and Factored(dense, problem._parameters)
 
 

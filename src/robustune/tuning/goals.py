@@ -75,11 +75,11 @@ class Goals:
             yield self._near(self.best.theta if self.best and tried % 2 else firsts[-1])
 
     def _near(self, theta: np.ndarray) -> np.ndarray:
-        return near(theta, self.problem._objective, self.random)
+        return near(theta, self.problem._route.objective, self.random)
 
     def _attempt(self, theta: np.ndarray) -> None:
         """Search on grids, check exactly, and refine the grids until the two agree."""
-        stages, objective = self.stages, self.problem._objective
+        stages, objective = self.stages, self.problem._route.objective
         stages.begin()
         searches = {
             name: Minimax(getattr(stages, name), objective.low, objective.high) for name in _STAGES

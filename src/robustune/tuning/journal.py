@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from robustune.describing.files import Place
 from robustune.policies.parameters import Parameters
@@ -68,17 +65,9 @@ class Journal(Progress):
         self.show(f"Tuning {label}. Ctrl-C keeps what is done.")
         fields = self.recalled(work, label, problem.theta, options)
         if not fresh and len(fields) == 1:  # a report is not plain data, so it is made again
-            work(starting_at(problem, fields["policy"]))
+            work(problem._starting_at(fields["policy"]))
         if fresh:
             return fresh[0]
         history = tuple(Iteration(*row) for row in fields["history"])
         policy = problem.policy_at(fields["policy"])
         return Result(**fields | {"policy": policy, "history": history, "binding": ()})
-
-
-def starting_at(problem: Problem, theta: np.ndarray) -> Problem:
-    """A copy for `tune` to begin from θ, on the code that is already compiled."""
-    problem = copy.copy(problem)
-    problem._parameters = copy.copy(problem._parameters)
-    problem._parameters.theta = theta
-    return problem

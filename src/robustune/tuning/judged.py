@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 
 from robustune.problem import Problem
+from robustune.problem.apportioning import plant_costs
 from robustune.problem.judging.report import Report
 from robustune.tuning.crowds import MANY, Crowd
 from robustune.tuning.goals import Goals
@@ -48,7 +49,7 @@ class ByGoals:
         assert self.goals and best and best.report
         problem, report, remark = self.problem, best.report, ""
         if self.summed:
-            report = dataclasses.replace(report, costs=problem._plant_costs(verdict.theta))
+            report = dataclasses.replace(report, costs=plant_costs(problem, verdict.theta))
             if not self.goals.stages.keeps_stable and not report.is_stable:
                 remark = self.summed.evidence(verdict._replace(steps=best.steps)).remark
         costs = np.full(len(problem.plants), np.nan) if report.costs is None else report.costs
@@ -59,7 +60,7 @@ class ByGoals:
 
 class ByMultipliers(ByRollouts):
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem._objective, problem.steps)
+        super().__init__(problem._route.objective, problem._route.steps)
         self.problem, self.judge, self.multipliers = problem, problem._judge, Multipliers(problem)
         self._reports: dict[bytes, Report] = {}
 

@@ -39,8 +39,8 @@ class Multipliers:
     """Arrays have shape (plants, scenarios, steps + 1, channels), over all the constraints' values."""
 
     def __init__(self, problem: Problem) -> None:
-        assert problem.steps
-        self.steps, self.plain = problem.steps, problem._objective
+        assert problem._route.steps
+        self.steps, self.plain = problem._route.steps, problem._route.objective
         self.responses = responses = problem._judge.responses
         self.clock = responses.clock_for(np.zeros(0))
         self.watches = responses.watches(self.clock)

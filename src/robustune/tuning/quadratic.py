@@ -13,7 +13,7 @@ import numpy as np
 from robustune.algebra.feedback import Closed, Regulator
 from robustune.problem.quadratic import Quadratics
 from robustune.tuning.landscape import Landscape, Point
-from robustune.tuning.methods import Method, NewtonCG, QuasiNewton
+from robustune.tuning.methods import Method, NewtonCG
 from robustune.tuning.run import MORE_STARTS, OutOfIterations, Run, Verdict
 from robustune.tuning.search import Found, Stop, descend
 
@@ -113,7 +113,7 @@ def quadratic(
 ) -> Verdict:
     """The best of the minima from θ and from so many random starts."""
     method = run.method
-    if quadratics.is_direct and method in (QuasiNewton, NewtonCG):
+    if quadratics.is_direct and method is NewtonCG:
         run.method = Whitened
     try:
         return _best(run, quadratics, theta, restarts, seed)

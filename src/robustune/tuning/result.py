@@ -12,6 +12,7 @@ import numpy as np
 from robustune.describing.inputs import counted
 from robustune.problem.judging.report import Report
 
+UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 _MOST_ROWS = 10
 
 

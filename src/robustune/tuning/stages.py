@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -32,12 +31,16 @@ class Stages:
         self.has_soft = not self._is_hard.all()
         self.has_cost = problem.has_cost
         self.keeps_stable = bool(problem.requirements and self.judge.batches)
-        forever = self.has_cost and problem.steps is None and problem._objective.discount == 1
+        forever = (
+            self.has_cost
+            and problem._route.steps is None
+            and problem._route.objective.discount == 1
+        )
         self._strict = self.judge.needs_stability | forever
         self.keeps_stable |= forever and bool(demands)
         self.begin()
         self._pace = self._cost_unit = self.run_unit = 0.0
-        self.steps = problem.steps or 0  # of the latest cost
+        self.steps = problem._route.steps or 0  # of the latest cost
 
     def begin(self) -> None:
         self._unstable_by = 0.0
@@ -133,18 +136,12 @@ class Stages:
 
     def _costs(self, theta: np.ndarray) -> np.ndarray | None:
         """The jet of the sum, or of each run's."""
-        problem = self.problem
-        if not problem.steps and not problem._quadratics:
-            if (outcome := settle(problem._objective, theta)).ending is not Ending.SETTLED:
+        route = self.problem._route
+        if not route.steps and not route.quadratics:
+            if (outcome := settle(route.objective, theta)).ending is not Ending.SETTLED:
                 return None
             self.steps = outcome.steps
-        values: Any
-        if problem.combine == "worst":
-            values, slopes = problem._shares.at(theta, self.steps)
-        elif problem._quadratics:
-            values, slopes = problem._quadratics.evaluate(theta, 1)
-        else:
-            values, slopes = problem._objective.gradient(theta, self.steps)
+        values, slopes = route.slopes(theta, self.steps)
         costs = np.vstack([np.ravel(values), slopes.reshape(-1, len(theta)).T])
         return costs if np.isfinite(costs[1:]).all() and costs[0].max() < math.inf else None
 
@@ -153,10 +150,10 @@ class Stages:
         problem = self.problem
         if len(theta) > _MOST_EXACT:
             return None
-        if problem._quadratics:
-            value, _, hessian = problem._quadratics.evaluate(theta, 2)
+        if problem._route.quadratics:
+            value, _, hessian = problem._route.quadratics.evaluate(theta, 2)
         else:
-            value, _, hessian = derivatives.hessian(problem._objective, theta, self.steps)
+            value, _, hessian = derivatives.hessian(problem._route.objective, theta, self.steps)
         usable = np.isfinite(hessian).all() and hessian.diagonal().all()
         usable = usable and not is_needle(theta, value, hessian)
         return hessian / max(abs(value), self._cost_unit) if usable else None

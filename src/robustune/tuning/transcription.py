@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from robustune.describing import inputs
 from robustune.describing.files import Place
 from robustune.problem import Problem
-from robustune.problem.continuous.integrator import SEARCHING, TICKS
+from robustune.problem.continuous.integrator import SEARCHING
 from robustune.problem.spans import ByHermiteSimpson, ByIntegrating, ByStepping, Rule
 from robustune.tuning.checkpoints import Checkpoint
 from robustune.tuning.closing import Search, Transcribed
@@ -145,30 +145,33 @@ def _search(
     **given: Any,
 ) -> Search:
     _require_transcribable(problem, name)
-    objective, tolerance = problem._objective, inputs.number(tolerance, "tolerance", positive=True)
+    objective, tolerance = (
+        problem._route.objective,
+        inputs.number(tolerance, "tolerance", positive=True),
+    )
     if integrator := objective.wiring.integrator:
         integrator.level, integrator.failure = SEARCHING, None
         tolerance = max(tolerance, integrator.roughness)
     theta = np.clip(problem.theta, objective.low, objective.high)
     run = Run(BandedNewton, theta, tolerance, inputs.count(budget, "max_iterations", 1), progress)
     kept = Checkpoint(checkpoint, name, problem=problem, **given)
-    return Search(objective, TICKS if integrator else problem.steps or 0, run, kept)
+    return Search(objective, problem._route.steps or 0, run, kept)
 
 
 def _require_transcribable(problem: Problem, name: str) -> None:
     if not isinstance(problem, Problem):
         raise TypeError(f"{name} needs a Problem, but got a {type(problem).__name__}.")
     inputs.require_64_bits()
-    problem._objective.wiring.require_no_events(name)
+    problem._route.objective.wiring.require_no_events(name)
     lacking = {
         "requirements, or constraints with no penalty": problem._demands,
         "combine='worst'": problem.combine != "sum",
-        "Noise": problem._objective is not problem._calm,
+        "Noise": problem._route.objective is not problem._route.calm,
         "the infinite horizon": problem.duration is None,
     }
     for what in filter(lacking.get, lacking):
         raise ValueError(f"{name} does not work with {what}. Leave that out, or use tune.")
-    if not problem._objective.size:
+    if not problem._route.objective.size:
         raise ValueError(
             "Every parameter of the policy is fixed. Use policy.free(name) to tune one."
         )

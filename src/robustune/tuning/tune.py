@@ -14,20 +14,19 @@ from robustune.plants.boxes import box_of, no_derivatives
 from robustune.problem import Problem
 from robustune.tuning.average import ByAverage
 from robustune.tuning.checkpoints import Checkpoint
-from robustune.tuning.choice import chosen
+from robustune.tuning.choice import MOST_FOR_NEWTON, chosen
 from robustune.tuning.continuous import ByIntegration
 from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.factored import factored
 from robustune.tuning.judged import ByGoals, ByMultipliers
 from robustune.tuning.plans import ByLyapunov, ByRollouts, Evidence, Plan
 from robustune.tuning.restarts import Restarted
-from robustune.tuning.result import Result
+from robustune.tuning.result import UNBOUNDED, Result
 from robustune.tuning.run import Verdict
 from robustune.tuning.simpler import Simpler
 from robustune.tuning.subspaces import Subspace
 
 _MOST_FOR_MINIMAX = 3000
-_UNBOUNDED = "; the cost is negative and may have no lower limit: check the signs of its weights"
 
 
 def tune(
@@ -66,10 +65,12 @@ def tune(
     Ctrl-C ends the run and returns the best policy so far.
     """
     _check(problem, method)
-    objective, parameters = problem._objective, problem._parameters
+    objective, parameters = problem._route.objective, problem._parameters
     if (tolerance := inputs.number(tolerance, "tolerance", positive=True)) >= 1:
         raise ValueError(f"tolerance is {tolerance:g}, but it is a share of the cost, below 1.")
     by_default = method == "auto" and subspace is None
+    if by_default and problem._route.quadratics and objective.size > MOST_FOR_NEWTON:
+        method = "newton-cg"
     method, kind = chosen(method, objective) if subspace is None else _confined(method, subspace)
     restarts = 0 if subspace and restarts is None else restarts
     restarts = None if restarts is None else inputs.count(restarts, "restarts", 0)
@@ -90,14 +91,17 @@ def tune(
                 verdict = plan.tuned(run, theta)
                 evidence = plan.evidence(verdict)
         except KeyboardInterrupt:
-            best, steps = run.so_far["theta"], run.best.steps if run.best else problem.steps or 0
+            best, steps = (
+                run.so_far["theta"],
+                run.best.steps if run.best else problem._route.steps or 0,
+            )
             run.best = None if run.leader or run.incumbent else run.best
             verdict = Verdict(best, steps, False, "interrupted: this is the best policy so far")
             unknown = Evidence(np.full(len(problem.plants), np.nan))
             evidence = plan.evidence(verdict) if plan.is_quick(verdict) else unknown
     total = evidence.costs.max() if problem.combine == "worst" else evidence.costs.sum()
     cost = float(run.best.value if run.best and np.isnan(total) else total)
-    remark = _UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
+    remark = UNBOUNDED * (cost < 0 and not verdict.converged) + evidence.remark
     kept.write(**run.so_far | {"theta": verdict.theta})
     return Result(
         policy=problem.policy_at(verdict.theta),
@@ -143,12 +147,14 @@ def _confined(method: str, subspace: Subspace) -> tuple[str, Any]:
 
 def _planned(problem: Problem, budget: int, restarts: int | None, seed: int) -> tuple[Plan, int]:
     """With its usual number of iterations, from the method's own."""
-    objective = problem._objective
+    objective = problem._route.objective
     summed: Callable[[], Plan] = partial(_rolled_out, problem)
-    if quadratics := problem._quadratics or factored(problem):
+    if quadratics := problem._route.quadratics or factored(problem):
         tries = 2 if restarts is None else restarts
         summed, budget = partial(ByLyapunov, quadratics, tries, seed), budget + tries * budget // 2
-    calm = problem.steps and objective is problem._calm and not problem._integrator
+    calm = (
+        problem._route.steps and objective is problem._route.calm and not problem._route.integrator
+    )
     if (
         problem.combine == "worst"
         or problem.requirements
@@ -168,6 +174,8 @@ def _planned(problem: Problem, budget: int, restarts: int | None, seed: int) -> 
 
 
 def _rolled_out(problem: Problem) -> Plan:
-    if problem._averages:
-        return ByAverage(problem._averages)
-    return (ByIntegration if problem._integrator else ByRollouts)(problem._objective, problem.steps)
+    if problem._route.averages:
+        return ByAverage(problem._route.averages)
+    return (ByIntegration if problem._route.integrator else ByRollouts)(
+        problem._route.objective, problem._route.steps
+    )

@@ -135,7 +135,7 @@ def _scan(site: Site, *operands: Tensor) -> list[Tensor]:
         return scan.written_out()
     results, size = scan.as_loop()
     on_constants = any(
-        isinstance(x, Scalars) and all(node.op == "const" for node in x.nodes.flat)
+        isinstance(x, Scalars) and x.size and all(node.op == "const" for node in x.nodes.flat)
         for x in scan.inputs
     )
     room = _UNROLLED_SIZE_ON_CONSTANTS if on_constants else _UNROLLED_SIZE

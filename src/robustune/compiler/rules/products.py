@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from jax import lax
 
-from robustune.compiler.graph import BOOL, FLOAT, Node, Unsupported
+from robustune.compiler.graph import BOOL, FLOAT, Node
 from robustune.compiler.lowering import Site, rule
 from robustune.compiler.rules.elementwise import convert, narrowed
 from robustune.compiler.rules.shapes import transposed
@@ -30,8 +31,9 @@ _LONGEST_LINE = 48
 
 @rule("dot_general")
 def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
-    if BOOL in (a.kind, b.kind):
-        raise Unsupported("a matrix product of booleans")
+    if site.kind is BOOL:
+        dimensions = site.params["dimension_numbers"]
+        return site.expand(lambda a, b: lax.dot_general(a * 1, b * 1, dimensions) > 0, a, b)[0]
     if is_zero(a) or is_zero(b):
         return Splat(site.graph.const(0, site.kind), site.shape)
     summed, batch = site.params["dimension_numbers"]

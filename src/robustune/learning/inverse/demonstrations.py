@@ -35,9 +35,9 @@ class Demonstrations:
             raise ValueError(
                 f"plant is {plant}, but the problem has {counted(len(problem.plants), 'plant')}."
             )
-        name, model = f"plants[{plant}]", problem._calm.wiring.models[int(plant)]
+        name, model = f"plants[{plant}]", problem._route.calm.wiring.models[int(plant)]
         self.states = _rows(states, "states", None, model.core.start_size, "state")
-        count, (dt, ny, nu) = len(self.states), problem._calm.wiring.ports
+        count, (dt, ny, nu) = len(self.states), problem._route.calm.wiring.ports
         sizes = {
             "actions": (nu, "input"),
             "next_states": (model.core.nominal_size, "state"),
@@ -135,7 +135,7 @@ def _require_known(wiring: Wiring, problem: Problem, times: Any, references: Any
         )
     if times is None and not wiring.time_invariant:
         raise ValueError("The loop depends on time, so give each demonstration's `times`.")
-    if references is None and problem._calm.cases.r is not None:
+    if references is None and problem._route.calm.cases.r is not None:
         raise ValueError(
             "The scenarios have references, so give each demonstration's `references`."
         )

@@ -19,7 +19,6 @@ from robustune.problem.expectation import Averages
 from robustune.problem.wiring import example_step
 from robustune.tuning import Result, tune
 from robustune.tuning.infinite import holding_offsets
-from robustune.tuning.journal import starting_at
 
 
 class Values(NamedTuple):
@@ -45,7 +44,7 @@ class Inner(Protocol):
 
 def inner(problem: Problem, unknowns: Unknowns, valued: dict[str, Any]) -> Inner:
     """`valued` holds the changes to the problem that make it run from the demonstrated states."""
-    return (_ByLyapunov if problem._quadratics else _BySweeps)(problem, unknowns, valued)
+    return (_ByLyapunov if problem._route.quadratics else _BySweeps)(problem, unknowns, valued)
 
 
 def response(V_pp: np.ndarray, V_pr: np.ndarray, free: np.ndarray) -> np.ndarray:
@@ -66,7 +65,7 @@ class _ByLyapunov:
     def _units(self, problem: Problem) -> list[Any]:
         """For r = 0, and then for each of its entries."""
         count = len(self.unknowns.guess)
-        return [self._at(problem, r)._quadratics for r in np.eye(count + 1, count, -1)]
+        return [self._at(problem, r)._route.quadratics for r in np.eye(count + 1, count, -1)]
 
     def _at(self, problem: Problem, r: np.ndarray, **changes: Any) -> Problem:
         return problem.but(**self.unknowns.costs_at(r), **changes)
@@ -91,7 +90,7 @@ class _ByLyapunov:
 
     def values(self, theta: np.ndarray, r: np.ndarray) -> Values:
         problem, units = self._from_states
-        own, states = self._at(problem, r)._quadratics, self.valued["starts"]
+        own, states = self._at(problem, r)._route.quadratics, self.valued["starts"]
         assert own
         [loop] = own.closed(theta)
         z = np.pad(states, ((0, 0), (0, len(loop.P) - states.shape[1])))
@@ -101,7 +100,7 @@ class _ByLyapunov:
         return Values(V, V_p, (each - zero).T)
 
     def scaling(self, r: np.ndarray) -> np.ndarray | None:
-        known = self._at(self.problem, r * ~self.unknowns.free)._calm.wiring.costs[0].weights
+        known = self._at(self.problem, r * ~self.unknowns.free)._route.calm.wiring.costs[0].weights
         return None if known and any(map(np.any, known)) else r * self.unknowns.free
 
 
@@ -134,9 +133,11 @@ class _BySweeps:
         self.size, self.free = len(problem.theta), unknowns.free
 
     def _holding(self, theta: np.ndarray, r: np.ndarray) -> Problem:
-        problem = starting_at(self.joint, both := np.append(theta, r))
-        problem._objective = problem._objective.holding(np.arange(len(both)) >= self.size, both)
-        problem._averages = problem._averages and Averages(problem._objective)
+        problem = self.joint._starting_at(both := np.append(theta, r))
+        problem._route.objective = problem._route.objective.holding(
+            np.arange(len(both)) >= self.size, both
+        )
+        problem._route.averages = problem._route.averages and Averages(problem._route.objective)
         return problem
 
     def tuned(self, theta: np.ndarray, r: np.ndarray) -> tuple[Result, np.ndarray]:
@@ -145,10 +146,14 @@ class _BySweeps:
         return result, Parameters(result.policy).theta[: self.size]
 
     def curvatures(self, theta: np.ndarray, r: np.ndarray) -> tuple[np.ndarray, ...]:
-        both, objective, n = np.append(theta, r), self._holding(theta, r)._objective, self.size
+        both, objective, n = (
+            np.append(theta, r),
+            self._holding(theta, r)._route.objective,
+            self.size,
+        )
         H = self.joint.evaluate(both, 2).hessian
         assert H is not None
-        if self.joint.duration is None and not self.joint._averages:
+        if self.joint.duration is None and not self.joint._route.averages:
             objective = holding_offsets(objective, both)
         return H[:n, :n], H[:n, n:], ((objective.low < both) & (both < objective.high))[:n]
 
@@ -158,15 +163,15 @@ class _BySweeps:
 
     def values(self, theta: np.ndarray, r: np.ndarray) -> Values:
         problem, both = self._from_states, np.append(theta, r)
-        if problem._integrator:
+        if problem._route.integrator:
             problem.evaluate(both)  # which finds how fine its steps must be
-        objective, _, steps = problem._summing(both)
+        objective, _, steps = problem._route.summing(both)
         [V], [slopes] = objective.gradients(both, steps)
         return Values(V if steps else V + np.inf, *np.hsplit(slopes, [self.size]))
 
     def scaling(self, r: np.ndarray) -> np.ndarray | None:
         """It solves l_r d = l, for the cost l at many random signals."""
-        wiring, rng = self.joint._calm.wiring, np.random.default_rng(0)
+        wiring, rng = self.joint._route.calm.wiring, np.random.default_rng(0)
         member, params = wiring.batches[0].first, self.joint.policy.params
         shapes = example_step(member.model.core, wiring.law.memory, None)
         count = 32 + 4 * len(r)

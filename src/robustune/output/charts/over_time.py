@@ -102,7 +102,7 @@ def _columns(study: Study, scenarios: Any, notes: list[str]) -> tuple[Clock, lis
 
 def _telling(study: Study) -> tuple[np.ndarray, str]:
     """The scenarios most worth their room, and a word for them."""
-    judge, objective = study.judge, study.problem._objective
+    judge, objective = study.judge, study.problem._route.objective
     order, which = np.arange(objective.cases.total), "first"
     if timed := [demand.number for demand in judge.responses.demands]:
         excess, scenario = study.report.excess[timed], study.report.figures.scenario[timed]
@@ -124,7 +124,7 @@ def _clock(study: Study, columns: int) -> tuple[Clock, np.ndarray]:
     # Stable loops set the horizon. With none, it is long enough to show the growth.
     slow = study.rest.poles if len(study.rest.poles) else -abs(poles[poles.real > -1e-9])
     if not study.judge.batches and study.problem.duration is None:
-        slow = np.array([math.log(study.problem._objective.discount) / (study.dt or 1)])
+        slow = np.array([math.log(study.problem._route.objective.discount) / (study.dt or 1)])
     most = max(_MOST_SAMPLES // (len(study.labels) * columns), 4096)
     return study.judge.responses.clock_for(
         np.append(slow, 1j * abs(poles)), min(most, 2**17)

@@ -215,13 +215,13 @@ class Integrator:
 
     @staticmethod
     def replaces(program: Any) -> bool:
-        return program in _COUNTERPARTS or program in blame._PROGRAMS
+        return program in _COUNTERPARTS or program in blame.PROGRAMS
 
     def bind(self, batch: Batch, program: Any, leading: Sequence[Any], *rest: Any) -> Any:
         """As `Batch.bind`, for the counterpart of a program in discrete time."""
         cases, weights, summed = rest
-        if program in blame._PROGRAMS:
-            return functools.partial(self._blame, batch, blame._PROGRAMS.index(program))
+        if program in blame.PROGRAMS:
+            return functools.partial(self._blame, batch, blame.PROGRAMS.index(program))
         kind, calls = _COUNTERPARTS[program], dict[Any, Any]()
 
         def called(kind: Any, *args: Any, steps: int) -> tuple[Any, Endings]:
