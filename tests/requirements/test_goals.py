@@ -260,3 +260,18 @@ def test_a_converter_in_si_units_from_a_derivative_gain_of_zero():
         requirements=asked,
     )
     assert result.met
+
+
+def test_a_search_that_ends_on_the_edge_of_stability_still_converges():
+    """The integral gain only slows the settling, so it falls until its pole is all but at 1."""
+    motor = rt.Plant.linear([[0, 1, 0], [0, -1, 1], [0, 0, -50]], [0, 0, 50], [1, 0, 0], dt=0)
+    problem = rt.Problem(
+        plants=motor.sampled(0.01),
+        policy=rt.policies.PID(4, 0.1, 1, tf=0.02),
+        scenarios=rt.Scenario(reference=1),
+        duration=6,
+        requirements=[req.Overshoot(10), req.PhaseMargin(50), req.SettlingTime(1, hard=False)],
+    )
+    result = rt.tune(problem, restarts=0)
+    assert result.converged and result.met and result.report
+    assert not rt.validate(problem, rt.policies.PID(40, 0.1, 0.1, tf=0.02))

@@ -167,6 +167,13 @@ def test_errors_that_must_switch_at_the_right_times_to_trap_a_swing():
     assert not (found.islands[:, 1] > 7.9).any()  # nor does it take the starts near x for safe
 
 
+def test_a_grid_under_errors_has_a_target_that_its_cells_can_resolve():
+    grid = np.linspace([-12, -20], [12, 20], 401).T
+    found = basin(PENDULUM, BALANCE, error=[0, 0.02], grid=grid, samples=64)
+    assert found.volume > 15
+    assert settles(found.sample(500), np.full(1500, 0.02), near=0.3).all()
+
+
 def test_added_states_start_as_in_simulate_and_the_goal_follows_the_scenario():
     plant = rt.Plant.linear(1.2, 1, dt=1).with_saturation((-1, 1)).with_delay(1)
     policy, scenario = rt.policies.PID(0.5, 0.03, 0, tf=0, limits=(-1, 1)), rt.Scenario(reference=1)

@@ -108,7 +108,8 @@ def square(weight: np.ndarray, name: str, size: int, reason: str) -> np.ndarray:
 
 
 def cross_term(value: Any, name: str, nx: int, nu: int) -> np.ndarray:
-    N = np.zeros((nx, nu)) if value is None else array(value, name)
+    N = array(0 if value is None else value, name)
+    N = N if N.ndim or N else np.zeros((nx, nu))
     if N.shape != (nx, nu) and not (N.ndim < 2 and N.size == nx * nu and 1 in (nx, nu)):
         raise ValueError(
             f"{name} has shape {N.shape}, but with {counted(nx, 'state')} and "

@@ -164,7 +164,7 @@ def _tuning(result: Result) -> str:
         _paragraph(f"{result.status[:1].upper()}{result.status[1:]}."),
         _paragraph(f"{cost}{counted(result.iterations, 'iteration')} ({result.method}).", "note"),
     ]
-    if result.report and result.binding:
+    if result.report is not None and result.binding:
         names = result.report.plants
         binding = [f"{own}, on {names[plant]}" for own, plant in result.binding]
         parts += [_paragraph("What binds, the weightiest first:"), _list(binding)]

@@ -115,20 +115,15 @@ def over_steps(
 ) -> Any:
     """`lax.scan` of `step(k, carry, row)`, from k = `begin`.
 
-    A constant among the rows would get the loop written out, so k and empty arrays are kept from them.
+    A constant among the rows would get the loop written out, so k is carried instead.
     """
-    columns, structure = jax.tree.flatten(rows)
 
     def counted(carry: tuple[Array, Any], row: Any) -> Any:
-        row = (
-            jnp.zeros(c.shape[1:]) if x is None else x for x, c in zip(row, columns, strict=True)
-        )
-        following, result = step(*carry, jax.tree.unflatten(structure, row))
+        following, result = step(*carry, row)
         return (carry[0] + (-1 if reverse else 1), following), result
 
-    k = jnp.int64(begin + (len(columns[0]) - 1) * reverse)
-    filled = [column if column.size else None for column in columns]
-    (_, last), results = lax.scan(counted, (k, first), filled, reverse=reverse)
+    k = jnp.int64(begin + (len(jax.tree.leaves(rows)[0]) - 1) * reverse)
+    (_, last), results = lax.scan(counted, (k, first), rows, reverse=reverse)
     return last, results
 
 

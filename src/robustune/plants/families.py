@@ -23,12 +23,12 @@ def corners(source: Source, /, **ranges: tuple[float, float]) -> list[Plant]:
 
     `source` is a function that takes those names and returns a plant, or a plant whose `params` has them.
     """
-    sides = [np.unique(pair) for pair in _box(ranges)]
+    sides = [np.unique(pair) for pair in checked_ranges(ranges)]
     if (count := 2 ** sum(len(side) > 1 for side in sides)) > MOST_PLANTS:
         raise ValueError(
             f"{len(sides)} ranges have {count:,} corners; the limit is {MOST_PLANTS:,}. Use families.samples."
         )
-    return _family(source, list(ranges), itertools.product(*sides))
+    return at_points(source, list(ranges), itertools.product(*sides))
 
 
 def samples(
@@ -46,7 +46,7 @@ def samples(
     """
     from scipy.stats import qmc  # slow to import
 
-    box, logs = _box(ranges), [log] if isinstance(log, str) else list(log)
+    box, logs = checked_ranges(ranges), [log] if isinstance(log, str) else list(log)
     if (count := inputs.count(count, "count", 1)) > MOST_PLANTS:
         raise ValueError(f"count is {count:,}; the limit is {MOST_PLANTS:,}.")
     for name in logs:
@@ -58,10 +58,10 @@ def samples(
         low * (high / low) ** share if name in logs else low + (high - low) * share
         for name, (low, high), share in zip(ranges, box, shares, strict=True)
     ]
-    return _family(source, list(ranges), zip(*columns, strict=True))
+    return at_points(source, list(ranges), zip(*columns, strict=True))
 
 
-def _box(ranges: dict[str, Any]) -> list[np.ndarray]:
+def checked_ranges(ranges: dict[str, Any]) -> list[np.ndarray]:
     if not ranges:
         raise ValueError("Give at least one range, such as mass=(0.8, 1.2).")
     box = [inputs.array(pair, name) for name, pair in ranges.items()]
@@ -72,13 +72,13 @@ def _box(ranges: dict[str, Any]) -> list[np.ndarray]:
     return box
 
 
-def _family(source: Source, names: list[str], points: Iterable[Iterable[Any]]) -> list[Plant]:
+def at_points(source: Source, names: list[str], points: Iterable[Iterable[Any]]) -> list[Plant]:
     if not callable(source) and not isinstance(source, Plant):
         raise TypeError(f"A family needs a plant or a function that makes one, but got {source!r}.")
     family = []
     for point in points:
         values = dict(zip(names, map(float, point), strict=True))
-        plant = _varied(source, values) if isinstance(source, Plant) else source(**values)
+        plant = varied(source, values) if isinstance(source, Plant) else source(**values)
         if not isinstance(plant, Plant):
             raise TypeError(
                 f"The function must return a Plant, but returned a {type(plant).__name__}."
@@ -88,7 +88,7 @@ def _family(source: Source, names: list[str], points: Iterable[Iterable[Any]]) -
     return family
 
 
-def _varied(plant: Plant, values: dict[str, float]) -> Plant:
+def varied(plant: Plant, values: dict[str, float]) -> Plant:
     params: Any = plant.params
     replaced: Callable[[], Any]
     if isinstance(params, Mapping):

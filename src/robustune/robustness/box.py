@@ -41,7 +41,7 @@ class Box:
         if len(ranges) > MOST_RANGES:
             raise ValueError(f"There are {len(ranges)} ranges; the limit is {MOST_RANGES}.")
         self.source, self.names = source, list(ranges)
-        self.low, self.high = np.array(families._box(ranges)).T
+        self.low, self.high = np.array(families.checked_ranges(ranges)).T
         self.logs = np.isin(self.names, logs)
 
     def values(self, points: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class Box:
         return dict(zip(self.names, self.values(point).tolist(), strict=True))
 
     def plants(self, points: np.ndarray) -> list[Plant]:
-        return families._family(self.source, self.names, self.values(points))
+        return families.at_points(self.source, self.names, self.values(points))
 
 
 def require_ranges(caller: str, ranges: dict[str, Any]) -> None:

@@ -142,13 +142,13 @@ class Errors:
 def _range(given: Any, name: str, states: int) -> Callable[[Array], Any]:
     if callable(given):
         return snapshot(given, name, {"x": shaped(states)}, (2,), "(low, high)").baked()
-    [pair] = families._box({name: given})
+    [pair] = families.checked_ranges({name: given})
     return lambda x: pair
 
 
 def _place(plant: Plant, name: str) -> int:
     """Among the leaves of its params."""
-    one, other = (jax.tree.leaves(families._varied(plant, {name: x}).params) for x in (0.0, 1.0))
+    one, other = (jax.tree.leaves(families.varied(plant, {name: x}).params) for x in (0.0, 1.0))
     return next(
         i for i, pair in enumerate(zip(one, other, strict=True)) if not np.array_equal(*pair)
     )

@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
 
     @property
     def is_met(self) -> bool:
-        return bool(self.report and self.report.holds)
+        return self.report is not None and self.report.holds
 
 
 class Goals:
@@ -132,7 +132,7 @@ class Goals:
         return best.theta
 
     def _flaws(self, found: Candidate) -> tuple[bool, bool]:
-        assert found.report
+        assert found.report is not None
         return self.stages.keeps_stable and not found.report.is_stable, not found.is_met
 
     def _is_final(self, found: Candidate, previous: Candidate) -> bool:
@@ -215,7 +215,7 @@ class Goals:
         return tuple(Binding(asked[i], plant) for i, plant in pairs if i < len(asked))
 
     def verdict(self, best: Candidate) -> Verdict:
-        assert best.report
+        assert best.report is not None
         report, stages = best.report, self.stages
         named = [f"{own} on {report.plants[plant]}" for own, plant in best.binding[:3]]
         more = f" and {len(best.binding) - 3} more" * (len(best.binding) > 3)

@@ -59,7 +59,7 @@ class Journal(Progress):
             fresh.append(tune(problem, progress=self._progress and not self._status, **options))
             if (result := fresh[0]).status.startswith("interrupted"):
                 raise Interrupted(result)
-            fields = {} if result.report else vars(result)
+            fields = vars(result) if result.report is None else {}
             return fields | {"policy": Parameters(result.policy).theta}
 
         self.show(f"Tuning {label}. Ctrl-C keeps what is done.")

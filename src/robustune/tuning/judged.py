@@ -46,7 +46,7 @@ class ByGoals:
 
     def evidence(self, verdict: Verdict) -> Evidence:
         best = self.goals and self.goals.best
-        assert self.goals and best and best.report
+        assert self.goals and best and best.report is not None
         problem, report, remark = self.problem, best.report, ""
         if self.summed:
             report = dataclasses.replace(report, costs=plant_costs(problem, verdict.theta))

@@ -77,10 +77,10 @@ class Result:
 
     def _repr_html_(self) -> str | None:
         text = html.escape("\n".join(self._heading()))
-        return f"<pre>{text}</pre>{self.report._repr_html_()}" if self.report else None
+        return f"<pre>{text}</pre>{self.report._repr_html_()}" if self.report is not None else None
 
     def __repr__(self) -> str:
-        if self.report:
+        if self.report is not None:
             return "\n".join([*self._heading(), repr(self.report)])
         plants = np.arange(len(self.plant_costs))
         if len(plants) > _MOST_ROWS:

@@ -16,6 +16,7 @@ from robustune.tuning.derivatives import Derivatives
 from robustune.tuning.minimax import Sample
 from robustune.tuning.search import is_needle
 
+_WALL = 1e-6  # how far inside stability a search stays, as a share of the usual rate of decay
 _MOST_EXACT = 128  # parameters, for the cost's Hessian to give the first metric
 
 
@@ -69,6 +70,8 @@ class Stages:
         self._pace = (
             0.1 * min(np.median(sizes) * (dt or 1), 1 if dt else np.inf) if len(sizes) else 0.1
         )
+        if (slowest := float(bool(dt) - rest.growth.max())) > 0:
+            self._pace = min(self._pace, 0.5 * slowest / _WALL)  # or the wall would pass this loop
 
     def stability(self, theta: np.ndarray) -> Sample | None:
         if not (found := self.judge.pieces(theta, only_growth=True)):
@@ -87,7 +90,7 @@ class Stages:
             return None
         growth, asked = found
         growth = growth.taken(np.full(len(growth.owner), self.keeps_stable))
-        growth = growth._replace(jets=jets.plus(growth.jets / self._pace, 1e-6))
+        growth = growth._replace(jets=jets.plus(growth.jets / self._pace, _WALL))
         strict, demand = self._strict[growth.owner % self.plants], asked.owner // self.plants
         asked.jets[0] += self._margins[demand]
         limits, hard = growth.taken(~strict), self._is_hard[demand]

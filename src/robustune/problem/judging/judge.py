@@ -157,14 +157,18 @@ class Judge:
             )
         if self.responses.demands:
             timed = {id(demand.requirement) for demand in self.responses.demands}
-            failed = [x for x in report.failures if id(x.requirement) in timed] if report else []
+            failed = (
+                [x for x in report.failures if id(x.requirement) in timed]
+                if report is not None
+                else []
+            )
             times = [
                 x.where or 0.0 for x in failed if np.isfinite(x.value) and rest.stable[x.plant]
             ]
-            self._latest = max([self._latest if report else 0.0, *times])
+            self._latest = max([self._latest if report is not None else 0.0, *times])
             self.responses.refine(rest.theta, rest.timed_poles, 1.5 * self._latest)
         if self._banded and loops:
-            self._peaks = [*self._peaks, self._decisive(report)] if report else []
+            self._peaks = [*self._peaks, self._decisive(report)] if report is not None else []
             close = [
                 np.outer(w, 1 + _AROUND / (1 + len(self._peaks) // 3)).ravel()
                 for w in self._peaks[-2:]

@@ -85,6 +85,10 @@ class Report:
         """Whether every loop is stable, and every hard requirement and constraint holds."""
         return self.is_stable and self.holds
 
+    def __bool__(self) -> bool:
+        """`met`, so that `if validate(...)` never passes a design that fails."""
+        return self.met
+
     @property
     def checks(self) -> list[Check]:
         value, scenario, where, _ = self.figures
