@@ -10,6 +10,7 @@ import importlib
 import multiprocessing
 import os
 import pkgutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,12 +26,16 @@ def timed(fn, *args):
 
 
 def in_new_process(threads, fn, *args):
-    os.environ["ROBUSTUNE_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
     with (
-        tempfile.TemporaryDirectory() as os.environ["ROBUSTUNE_CACHE"],
-        multiprocessing.get_context("spawn").Pool(1) as pool,
+        tempfile.TemporaryDirectory() as cache,
+        multiprocessing.get_context("forkserver").Pool(1) as pool,
     ):
-        return pool.apply(fn, args)
+        return pool.apply(in_own_settings, (threads, cache, fn, *args))
+
+
+def in_own_settings(threads, cache, fn, *args):
+    os.environ.update(ROBUSTUNE_THREADS=str(threads), ROBUSTUNE_CACHE=cache)
+    return fn(*args)
 
 
 def listed(area):
@@ -38,7 +43,7 @@ def listed(area):
 
 
 def cold_and_warm(area, index, side, size):
-    """The warm time is the best of up to five, within about two seconds."""
+    """The warm time is the best of up to five, within about a second."""
     job = getattr(listed(area)[index], side)
     cold, answer = timed(job, size)
     warm = [timed(job, size)[0]]
@@ -50,26 +55,29 @@ def cold_and_warm(area, index, side, size):
 def row(area, index, size):
     call = listed(area)[index]
     cold, warm, ours = in_new_process(1, cold_and_warm, area, index, "ours", size)
-    cells = [call.name, f"{size:,}", f"{cold:.3g}", f"{warm:.3g}", call.peer_name, "", ""]
+    cells = [call.name, f"{size:,}", f"{cold:.2g}", f"{warm:.2g}", call.peer_name, "", ""]
     if call.peer:
         their_cold, their_warm, theirs = in_new_process(1, cold_and_warm, area, index, "peer", size)
         gap = ours - theirs if call.lowest else abs(ours - theirs)
         assert gap.max() <= call.tolerance * abs(theirs).max(), (call.name, ours, theirs)
-        cells[5:] = f"{their_cold / cold:.2g}×", f"{their_warm / warm:.2g}×"
+        cells[5:] = (f"{float(f'{x:.2g}'):g}×" for x in (their_cold / cold, their_warm / warm))
     return f"| {' | '.join(cells)} |"
 
 
 def main(area=None, word=""):
-    print("| Call: what grows | Size | Cold, s | Warm, s | Peer | Lead, cold | Warm |")
-    print("|---|--:|--:|--:|---|--:|--:|")
-    for name in (
-        [area] if area else [module.name for module in pkgutil.iter_modules(calls.__path__)]
-    ):
-        for index, call in enumerate(listed(name)):
-            if word in call.name:
-                for size in (call.size, 10 * call.size):
-                    print(row(name, index, size), flush=True)
+    if not area:
+        for module in pkgutil.iter_modules(calls.__path__):
+            subprocess.run([sys.executable, __file__, module.name], check=True)
+    elif chosen := [(i, call) for i, call in enumerate(listed(area)) if word in call.name]:
+        multiprocessing.set_forkserver_preload([f"calls.{area}"])  # imported once, and never run
+        print("\n| Call: what grows | Size | Cold, s | Warm, s | Peer | Lead, cold | Warm |")
+        print("|---|--:|--:|--:|---|--:|--:|")
+        for index, call in chosen:
+            for size in (call.size, 10 * call.size):
+                print(row(area, index, size), flush=True)
 
 
 if __name__ == "__main__":
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the fork server
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     main(*sys.argv[1:])
