@@ -51,7 +51,8 @@ class Sparse(Marked):
     def resolved(common: np.ndarray, value: Any) -> Any:
         if not common.any():
             return np.zeros(common.shape)
-        return value if common.all() else jnp.where(common, value, 0.0)
+        is_known = isinstance(value, np.ndarray)  # so its zeros show already
+        return value if is_known or common.all() else jnp.where(common, value, 0.0)
 
 
 @pytree

@@ -13,6 +13,7 @@ from robustune.compiler.lowering import Site, rule
 from robustune.compiler.rules.elementwise import convert, narrowed
 from robustune.compiler.rules.shapes import transposed
 from robustune.compiler.tensors import (
+    SMALL,
     TINY,
     Increment,
     Index,
@@ -43,9 +44,12 @@ def _dot(site: Site, a: Tensor, b: Tensor) -> Tensor:
         return convert(x, site.dtype) * convert(y, site.dtype)
 
     used_a, used_b = _non_zeros(a), _non_zeros(b)
-    lines = [x.shape[1] for x in (a, b) if not isinstance(x, Scalars)]
-    long = max([a.shape[2], *lines]) > _LONGEST_LINE and used_a.all() and used_b.all()
-    if long or (used_a.sum(1) * used_b.sum(1)).sum() > _MOST_TERMS:
+    buffers = [x for x in (a, b) if not isinstance(x, Scalars)]
+    long = max([a.shape[2], *(x.shape[1] for x in buffers)]) > _LONGEST_LINE
+    long |= site.graph.lone and any(x.size > SMALL for x in buffers)  # its loops fill idle lanes
+    if (long and used_a.all() and used_b.all()) or (
+        used_a.sum(1) * used_b.sum(1)
+    ).sum() > _MOST_TERMS:
         sparse = [used.sum() <= min(_MOST_TERMS, used.size / 3) for used in (used_a, used_b)]
         if a.shape[0] == 1 and any(sparse):
             return _by_lines(site, a, b, term, sparse_first=not sparse[1])
