@@ -80,8 +80,8 @@ def multiplier(hopper, policy, liftoff):
     return abs(np.linalg.eigvals(slopes)).max()
 
 
-def main():
-    result, figure = design(), Figure(figsize=(11, 6), layout="constrained")
+def show(result):
+    figure = Figure(figsize=(11, 6), layout="constrained")
     print(result)
     heights, speeds = figure.subplots(2, sharex=True)
     for i, (mass, hopper) in enumerate(zip(MASSES, HOPPERS, strict=True)):
@@ -102,4 +102,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    show(design())

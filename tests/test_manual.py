@@ -1,5 +1,6 @@
 """The code in the README, the manual and the examples runs."""
 
+import json
 import re
 import runpy
 import subprocess
@@ -35,6 +36,15 @@ def test_demo(tmp_path, monkeypatch, capsys):
     assert printed.count("Converged") == 2
     assert "256 are stable" in printed
     assert (tmp_path / "demo.png").stat().st_size > 10_000
+
+
+def test_the_wind_turbine_example_on_made_up_models(tmp_path, monkeypatch, capsys):
+    for i in (1, 2, 3):
+        model = {"A": [[0, 1], [i, -1]], "B": [[0], [1]], "C": [[1, 0]]}
+        (tmp_path / f"WEC{i}.json").write_text(json.dumps(model))
+    monkeypatch.setattr(sys, "argv", ["wind_turbine.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples/wind_turbine.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("Margins(stable") == 3
 
 
 @needs_data

@@ -255,10 +255,13 @@ def test_what_cannot_follow_events_is_refused(use, message):
         use()
 
 
-def test_the_hopper_keeps_a_stable_gait_at_every_mass():
+def test_the_hopper_keeps_a_stable_gait_at_every_mass(tmp_path, monkeypatch):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/hopper.py"))
     result, lightest, *_, heaviest = example["design"](), *example["HOPPERS"]
     assert result.converged
+    monkeypatch.chdir(tmp_path)
+    example["show"](result)
+    assert (tmp_path / "hopper.png").stat().st_size > 10_000
     assert example["run"](heaviest, example["FIRST"]).t[-1] < 1
     for hopper in (lightest, heaviest):
         run = example["run"](hopper, result.policy)

@@ -28,8 +28,10 @@ PUCK = """
 
 
 def test_the_example_holds_in_plain_mujoco():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/mujoco_cartpole.py"))
-    result = example["design"]()
+    example = runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/mujoco_cartpole.py"), run_name="__main__"
+    )
+    result = example["result"]
     assert result.converged and result.stable
     states = example["in_mujoco"](result.policy.K, 0.6, 3, 0.04)
     cost = (states[:-1] ** 2 @ [1, 10, 0, 0] + 0.01 * (states[:-1] @ result.policy.K[0]) ** 2).sum()
