@@ -98,6 +98,25 @@ def test_global_steps_escape_a_minimum_that_tune_stays_in():
     assert found.cost < 1.05 * best
 
 
+def test_global_steps_on_a_critic_learn_to_swing_up_with_a_weak_motor():
+    """A grid of 401 × 401 by dynamic programming costs 45, and tuning alone ends at over 130."""
+    plant = rt.Plant(
+        lambda t, x, u, _: jnp.array([x[1], (u[0] - 4.905 * jnp.sin(x[0])) / 0.3342]),
+        dt=0,
+        nx=2,
+        nu=1,
+    )
+    region, both = ([0, -9], [2 * np.pi, 9]), {"periodic": [0], "limits": (-2, 2)}
+    problem = rt.Problem(
+        plants=plant.sampled(0.05),
+        policy=rt.policies.Grid(np.linspace(*region, 21).T, **both),
+        cost=lambda s: 0.05 * (1 + jnp.cos(s.x[0]) + 0.05 * s.u[0] ** 2),
+        starts=np.random.default_rng(0).uniform([0, -2], [2 * np.pi, 2], (32, 2)),
+        duration=10,
+    )
+    assert bellman.improve(problem, region=region, rounds=4, **both).cost < 80
+
+
 def test_global_steps_go_on_from_a_checkpoint(monkeypatch, tmp_path):
     problem, path = linear([3, 1], duration=10), tmp_path / "kept"
     given = {"region": (-1, 1), "limits": (-3, 3), "rounds": 1, "steps": 2, "max_iterations": 1}

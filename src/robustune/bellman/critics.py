@@ -261,9 +261,12 @@ class Trainer(Form):
     def _missed(
         self, body: Array, head: Array, errors: Array, samples: _Samples, scales: Array
     ) -> Array:
-        """Its slope is that of half the squared error, with the last layer held."""
+        """Its slope is that of half the squared error, with the last layer and the targets held.
+
+        With the targets moving too, the fit improves more slowly and global steps stall.
+        """
         sides = partial(self._sides, lambda xi: (self._units(body, xi) @ head)[None])
-        return jnp.vdot(errors, jax.vmap(sides)(samples, scales)[1])
+        return jnp.vdot(errors, jax.vmap(sides)(samples, scales)[0])
 
     def _seen(self, loop: ClosedLoop, x: Array) -> Array:
         return jnp.append(x, chosen(loop, x)) if self.targets.sees_input else x
