@@ -49,6 +49,7 @@ nav:
   - Background:
       - executors.md
       - benchmarks.md
+      - timings.md
       - architecture.md
       - paper.md
   - reference.md
