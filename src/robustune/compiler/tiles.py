@@ -35,7 +35,8 @@ class Product:
         if depth <= 2:  # all loads and stores, so run along the rows
             return self._tiled(array, add, 1, 16)
         if min(rows, columns) == 1:
-            return self._tiled(array, add, *[12 if graph.registers == 32 else 8] * 2)
+            length = 12 if graph.registers == 32 else 8
+            return self._tiled(array, add, length, length)
         return self._tiled(array, add, *((4, 5) if graph.registers == 32 else (3, 3)))
 
     def _for_one_lane(self, array: Node, add: bool) -> Node | None:
